@@ -1,0 +1,61 @@
+"""Config-selected unembed, log-prob, entropy, KL, rotary and attention modules for ragged batches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ragged_ops import functional
+    from ragged_ops.batch import RaggedBatch
+    from ragged_ops.configs import (
+        AttentionConfig,
+        EntropyConfig,
+        KLConfig,
+        LogProbConfig,
+        RotaryConfig,
+        UnembedConfig,
+        load_config,
+    )
+    from ragged_ops.registry import build, explain
+    from ragged_ops.vocab.parallel import VocabShard
+    from ragged_ops.vocab.scores import TokenScores
+
+__all__ = [
+    "AttentionConfig",
+    "EntropyConfig",
+    "KLConfig",
+    "LogProbConfig",
+    "RaggedBatch",
+    "RotaryConfig",
+    "TokenScores",
+    "UnembedConfig",
+    "VocabShard",
+    "build",
+    "explain",
+    "functional",
+    "load_config",
+]
+
+# Names load on first use, so that the CLI's help need not wait for torch.
+_SUBPACKAGES = {"functional", "integrations", "rl", "scoring", "testing"}
+_HOMES = {
+    "RaggedBatch": "batch",
+    "TokenScores": "vocab.scores",
+    "VocabShard": "vocab.parallel",
+    "build": "registry",
+    "explain": "registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES.get(name, 'configs')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

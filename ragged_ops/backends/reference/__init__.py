@@ -1,0 +1,1 @@
+"""The textbook formulas under plain autograd."""

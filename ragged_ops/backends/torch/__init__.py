@@ -1,0 +1,1 @@
+"""Tiled PyTorch, for any device and dtype."""

@@ -1,0 +1,19 @@
+"""Frozen Pydantic configs, one for each op, and the files that hold them."""
+
+from ragged_ops.configs.attention import AttentionConfig
+from ragged_ops.configs.base import OpConfig
+from ragged_ops.configs.file import OpsConfig, load_config
+from ragged_ops.configs.head import EntropyConfig, KLConfig, LogProbConfig, UnembedConfig
+from ragged_ops.configs.rotary import RotaryConfig
+
+__all__ = [
+    "AttentionConfig",
+    "EntropyConfig",
+    "KLConfig",
+    "LogProbConfig",
+    "OpConfig",
+    "OpsConfig",
+    "RotaryConfig",
+    "UnembedConfig",
+    "load_config",
+]

@@ -1,0 +1,94 @@
+"""The configs of the ops over the vocabulary: unembed, log-prob, entropy and KL."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from ragged_ops.configs.base import LogitsDType, OpConfig, Positive, Size
+
+Output = Literal["entropy", "logsumexp", "argmax", "rank", "mean_logit", "log_sum_sq_probs"]
+RowChoice = Literal["last", "all", "scored"]
+
+
+class HeadConfig(OpConfig):
+    """How hidden states become logits: norm, projection, bias, scale, softcap, temperature, in that order."""
+
+    vocab_size: Size
+    """The whole vocabulary, also when the head is sharded."""
+    model_dim: Size | None = None
+    """The width of the hidden states. Set it to fuse the head in; leave it out to pass logits."""
+    norm: Literal["rms", "layer"] | None = None
+    """A norm of the hidden states, whose weights each call passes as `gamma` and `beta`."""
+    eps: Annotated[float, Field(ge=0)] = 1e-5
+    """The norm's epsilon."""
+    logit_scale: Positive = 1.0
+    """Multiplies the logits."""
+    softcap: Positive | None = None
+    """c in c * tanh(z / c)."""
+    temperature: Positive = 1.0
+    """Divides the logits. A call may override it."""
+    logits_dtype: LogitsDType = "float32"
+    """Round the logits to this dtype after the bias, as a sampler that stores them in it does."""
+
+    @model_validator(mode="after")
+    def _norm_needs_hidden_states(self) -> "HeadConfig":
+        if self.norm and self.model_dim is None:
+            raise ValueError("norm applies to hidden states: set model_dim too")
+        return self
+
+
+class UnembedConfig(HeadConfig):
+    """Hidden states to logits."""
+
+    model_dim: Size
+    """The width of the hidden states."""
+    rows: RowChoice = "last"
+    """Which rows to project: each sequence's last, all, or those that predict a scored token."""
+
+
+class LogProbConfig(HeadConfig):
+    """The log-probability of each scored token, and more from the same pass."""
+
+    outputs: tuple[Output, ...] = ()
+    """What to return beside the log-probs."""
+    top_k: Annotated[int, Field(ge=0)] = 0
+    """Also return this many likeliest tokens a row, with their log-probs."""
+    ignore_index: int = -100
+    """A token with this id gives 0, costs no work and is left out of means."""
+
+
+class EntropyConfig(HeadConfig):
+    """The entropy of each row's distribution."""
+
+    rows: RowChoice = "all"
+    """Which rows: each sequence's last, all, or those that predict a scored token."""
+
+
+class KLConfig(HeadConfig):
+    """KL(p || q) of each row over the whole vocabulary. The head's fields describe p, and q unless overridden."""
+
+    rows: RowChoice = "all"
+    """Which rows: each sequence's last, all, or those that predict a scored token."""
+    model_dim_q: Size | Literal["same"] | None = "same"
+    """The width of q's hidden states, or null if q comes as logits."""
+    norm_q: Literal["rms", "layer", "same"] | None = "same"
+    """The norm of q's hidden states."""
+    logit_scale_q: Positive | Literal["same"] = "same"
+    """The scale of q's logits."""
+    softcap_q: Positive | Literal["same"] | None = "same"
+    """The softcap of q's logits."""
+    temperature_q: Positive | Literal["same"] = "same"
+    """The temperature of q."""
+
+    @property
+    def head_q(self) -> HeadConfig:
+        """The head of q, with every "same" filled in."""
+        shared = {name: getattr(self, name) for name in HeadConfig.model_fields}
+        own = {name: value for name in shared if (value := getattr(self, f"{name}_q", "same")) != "same"}
+        return HeadConfig(**shared | own)
+
+    @model_validator(mode="after")
+    def _q_is_a_valid_head(self) -> "KLConfig":
+        if self.model_dim_q is None and (self.norm if self.norm_q == "same" else self.norm_q):
+            raise ValueError("q comes as logits, which take no norm: set norm_q to null")
+        return self

@@ -1,0 +1,1 @@
+"""Each op's meaning: its base class, which validates a call, and its registry."""

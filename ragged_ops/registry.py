@@ -1,0 +1,229 @@
+"""Registries of backends, and selection among them with reasons. Knows no op."""
+
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.metadata import entry_points
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from pydantic import ValidationError
+
+from ragged_ops.configs.base import OpConfig, StrictModel
+
+__all__ = [
+    "Backend",
+    "BackendOptions",
+    "Candidate",
+    "ModuleBase",
+    "Registry",
+    "Selection",
+    "SelectionError",
+    "build",
+    "explain",
+    "registries",
+]
+
+PLUGIN_GROUP = "ragged_ops.backends"
+
+ConfigT = TypeVar("ConfigT", bound=OpConfig)
+ModuleT = TypeVar("ModuleT", bound="ModuleBase[Any]")
+ClassT = TypeVar("ClassT", bound=type)
+
+
+class SelectionError(ValueError):
+    """No backend fits a config. The message gives every candidate's reasons."""
+
+
+class BackendOptions(StrictModel):
+    """The base of a backend's `Options`, against which a config's `backend_options` are validated."""
+
+
+class Backend:
+    """What a backend declares about itself. Its modules for the several ops inherit this from one mixin."""
+
+    backend: ClassVar[str]
+    priority: ClassVar[int | None] = None
+    """`auto` takes the highest that fits. None: only when named."""
+    devices: ClassVar[tuple[str, ...] | None] = None
+    """Device types. None: any."""
+    dtypes: ClassVar[tuple[str, ...]] = ("float32", "bfloat16", "float16", "float64")
+    batch_invariant: ClassVar[bool] = False
+    Options: ClassVar[type[BackendOptions]] = BackendOptions
+
+    @classmethod
+    def unavailable(cls) -> list[str]:
+        """Why this backend cannot run on this machine. Empty if it can."""
+        return []
+
+    @classmethod
+    def unsupported(cls, config: Any) -> list[str]:
+        """Why this backend cannot serve `config`. Empty if it can."""
+        reasons = cls._unsupported_input(config.device_type, config.dtype)
+        if config.batch_invariant and not cls.batch_invariant:
+            reasons.append("is not batch-invariant")
+        try:
+            cls.Options.model_validate(config.backend_options)
+        except ValidationError as error:
+            for problem in error.errors():
+                place = ".".join(["backend_options", *map(str, problem["loc"])])
+                reasons.append(f"{place}: {problem['msg'].removeprefix('Value error, ')}")
+        return reasons
+
+    @classmethod
+    def _unsupported_input(cls, device: str, dtype: str) -> list[str]:
+        reasons = []
+        if cls.devices is not None and device not in cls.devices:
+            reasons.append(f"runs on {', '.join(cls.devices)}, not {device}")
+        if dtype not in cls.dtypes:
+            reasons.append(f"takes {', '.join(cls.dtypes)}, not {dtype}")
+        return reasons
+
+
+class ModuleBase(Backend, torch.nn.Module, Generic[ConfigT]):
+    """A module built from a config. It holds no weights: each call passes them."""
+
+    def __init__(self, config: ConfigT) -> None:
+        super().__init__()
+        self.config = config
+        self.options: Any = self.Options.model_validate(config.backend_options)
+        self._dtypes = {getattr(torch, name) for name in self.dtypes}
+
+    def check_inputs(self, **tensors: torch.Tensor | None) -> None:
+        """Refuse floating-point inputs that this backend cannot take, or that lie on different devices."""
+        device = None
+        for name, tensor in tensors.items():
+            if tensor is None:
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            if device is not None and tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+            device = tensor.device
+            if tensor.dtype not in self._dtypes or (self.devices is not None and device.type not in self.devices):
+                reasons = self._unsupported_input(device.type, str(tensor.dtype).removeprefix("torch."))
+                raise ValueError(f"{name}: the {self.backend} backend {' and '.join(reasons)}")
+
+    def extra_repr(self) -> str:
+        fields = self.config.model_dump(exclude_defaults=True) | {"backend": self.backend}
+        return ", ".join(f"{name}={value!r}" for name, value in fields.items())
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One backend's answer to a config."""
+
+    backend: str
+    fits: bool
+    reasons: tuple[str, ...]
+    """Why it was not selected. Empty for the winner."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The backend that a config selects, if any, and why each other lost."""
+
+    op: str
+    backend: str | None
+    candidates: tuple[Candidate, ...]
+
+    def __str__(self) -> str:
+        losers = [f"  {each.backend}: {'; '.join(each.reasons)}" for each in self.candidates if each.reasons]
+        return "\n".join([f"{self.op}: {self.backend or 'no backend fits'}", *losers])
+
+
+_REGISTRIES: dict[str, "Registry[Any]"] = {}
+
+
+class Registry(Generic[ModuleT]):
+    """The backends of one op."""
+
+    def __init__(self, op: str, config_class: type[OpConfig], base: type[ModuleT]) -> None:
+        if op in _REGISTRIES:
+            raise ValueError(f"there is already an op named {op!r}")
+        self.op, self.config_class, self.base = op, config_class, base
+        self._backends: dict[str, type[ModuleT]] = {}
+        _REGISTRIES[op] = self
+
+    def register(self, module: ClassT) -> ClassT:
+        """Class decorator: add a backend under its `backend` name."""
+        if not issubclass(module, self.base):
+            raise TypeError(f"{module.__name__} must inherit {self.base.__name__} to be a {self.op} backend")
+        name = getattr(module, "backend", "auto")
+        if name == "auto":
+            raise TypeError(f"{module.__name__} needs a `backend` name, other than 'auto'")
+        if name in self._backends:
+            raise ValueError(f"{self.op} already has a backend named {name!r}: {self._backends[name].__name__}")
+        self._backends[name] = module
+        return module
+
+    @property
+    def backends(self) -> dict[str, type[ModuleT]]:
+        """Every backend by name, best first."""
+        _load_backends()
+        return dict(
+            sorted(self._backends.items(), key=lambda item: (item[1].priority is None, -(item[1].priority or 0)))
+        )
+
+    def explain(self, config: OpConfig) -> Selection:
+        backends = self.backends
+        if config.backend != "auto" and config.backend not in backends:
+            valid = ", ".join(["auto", *backends])
+            raise SelectionError(f"unknown {self.op} backend {config.backend!r}; valid backends: {valid}")
+        winner, candidates = None, []
+        for name, module in backends.items():
+            # Availability can be slow to learn (it may import a compiler), so only a possible winner is asked.
+            reasons = module.unsupported(config) or module.unavailable()
+            fits = not reasons
+            if fits:
+                if config.backend not in ("auto", name):
+                    reasons = [f"the config names {config.backend}"]
+                elif config.backend == "auto" and module.priority is None:
+                    reasons = ["runs only when named"]
+                elif winner:
+                    reasons = [f"fits, but ranks below {winner}"]
+                else:
+                    winner = name
+            candidates.append(Candidate(name, fits, tuple(reasons)))
+        return Selection(self.op, winner, tuple(candidates))
+
+    def build(self, config: OpConfig, **arguments: Any) -> ModuleT:
+        selection = self.explain(config)
+        if selection.backend is None:
+            raise SelectionError(str(selection))
+        return self._backends[selection.backend](config, **arguments)
+
+
+@cache
+def _load_backends() -> None:
+    import_module("ragged_ops.backends")
+    for plugin in entry_points(group=PLUGIN_GROUP):
+        try:
+            plugin.load()
+        except Exception as error:  # another package's fault must not take every op down
+            warnings.warn(f"ragged_ops plugin {plugin.name!r} failed to load: {error!r}", stacklevel=2)
+
+
+def registries() -> dict[str, Registry[Any]]:
+    """Every op's registry, by the op's name."""
+    _load_backends()
+    return dict(sorted(_REGISTRIES.items()))
+
+
+def _registry_of(config: OpConfig) -> Registry[Any]:
+    for registry in registries().values():
+        if isinstance(config, registry.config_class):
+            return registry
+    valid = ", ".join(registry.config_class.__name__ for registry in registries().values())
+    raise TypeError(f"expected one op's config ({valid}), not {type(config).__name__}")
+
+
+def build(config: OpConfig, **arguments: Any) -> Any:
+    """Build the module that `config` selects. The ops over the vocabulary also take `shard=`."""
+    return _registry_of(config).build(config, **arguments)
+
+
+def explain(config: OpConfig) -> Selection:
+    """Say which backend `config` selects, and why each other lost."""
+    return _registry_of(config).explain(config)

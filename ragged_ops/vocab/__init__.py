@@ -1,0 +1,1 @@
+"""What the ops over the vocabulary share: the mergeable state, tiling, autograd and sharding."""
