@@ -11,6 +11,7 @@ import torch
 from pydantic import ValidationError
 
 from ragged_ops.configs.base import OpConfig, StrictModel
+from ragged_ops.errors import describe_problem
 
 __all__ = [
     "Backend",
@@ -53,6 +54,12 @@ class Backend:
     Options: ClassVar[type[BackendOptions]] = BackendOptions
 
     @classmethod
+    def capabilities(cls) -> dict[str, Any]:
+        """What this backend declares, which is the same on every machine."""
+        declared = ("backend", "priority", "devices", "dtypes", "batch_invariant")
+        return {name: getattr(cls, name) for name in declared} | {"options": list(cls.Options.model_fields)}
+
+    @classmethod
     def unavailable(cls) -> list[str]:
         """Why this backend cannot run on this machine. Empty if it can."""
         return []
@@ -66,9 +73,7 @@ class Backend:
         try:
             cls.Options.model_validate(config.backend_options)
         except ValidationError as error:
-            for problem in error.errors():
-                place = ".".join(["backend_options", *map(str, problem["loc"])])
-                reasons.append(f"{place}: {problem['msg'].removeprefix('Value error, ')}")
+            reasons += [describe_problem(problem, "backend_options") for problem in error.errors()]
         return reasons
 
     @classmethod
@@ -205,10 +210,12 @@ def _load_backends() -> None:
             warnings.warn(f"ragged_ops plugin {plugin.name!r} failed to load: {error!r}", stacklevel=2)
 
 
-def registries() -> dict[str, Registry[Any]]:
-    """Every op's registry, by the op's name."""
+def registries(*ops: str) -> dict[str, Registry[Any]]:
+    """The registries of these ops, or of all, by name."""
     _load_backends()
-    return dict(sorted(_REGISTRIES.items()))
+    if unknown := [op for op in ops if op not in _REGISTRIES]:
+        raise ValueError(f"unknown op {unknown[0]!r}; valid ops: {', '.join(sorted(_REGISTRIES))}")
+    return {op: _REGISTRIES[op] for op in ops or sorted(_REGISTRIES)}
 
 
 def _registry_of(config: OpConfig) -> Registry[Any]:

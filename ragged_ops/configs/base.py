@@ -15,6 +15,16 @@ Positive = Annotated[float, Field(gt=0)]
 Size = Annotated[int, Field(gt=0)]
 
 
+class UnknownFieldError(ValueError):
+    def __init__(self, unknown: list[Any], valid: list[str]) -> None:
+        super().__init__(unknown, valid)
+        self.field = unknown[0]
+
+    def __str__(self) -> str:
+        unknown, valid = self.args
+        return f"unknown field {', '.join(map(repr, unknown))}; valid fields: {', '.join(valid) or 'none'}"
+
+
 class StrictModel(BaseModel):
     """A frozen model that answers an unknown field with the valid ones."""
 
@@ -26,8 +36,7 @@ class StrictModel(BaseModel):
     @classmethod
     def _refuse_unknown_fields(cls, data: Any) -> Any:
         if isinstance(data, dict) and (unknown := [key for key in data if key not in cls.model_fields]):
-            valid = ", ".join(sorted(cls.model_fields)) or "none"
-            raise ValueError(f"unknown field {', '.join(map(repr, unknown))}; valid fields: {valid}")
+            raise UnknownFieldError(unknown, sorted(cls.model_fields))
         return data
 
     def replace(self, **changes: Any) -> Any:

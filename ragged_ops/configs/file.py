@@ -1,14 +1,21 @@
 """Config files: one section for each op."""
 
+import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
+from pydantic import ValidationError, model_validator
 
 from ragged_ops.configs.attention import AttentionConfig
-from ragged_ops.configs.base import StrictModel
+from ragged_ops.configs.base import OpConfig, StrictModel
 from ragged_ops.configs.head import EntropyConfig, KLConfig, LogProbConfig, UnembedConfig
 from ragged_ops.configs.rotary import RotaryConfig
+from ragged_ops.configs.syntax import line_of, parse
+from ragged_ops.errors import describe_problem
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 1024
 
 
 class OpsConfig(StrictModel):
@@ -23,7 +30,53 @@ class OpsConfig(StrictModel):
     rotary: RotaryConfig | None = None
     attention: AttentionConfig | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_newer_formats(cls, data: Any) -> Any:
+        # Before any other check: a newer format may well have fields that this one does not know.
+        if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > FORMAT_VERSION:
+            raise ValueError(
+                f"this is format version {version}, but this ragged_ops reads version {FORMAT_VERSION}: upgrade it"
+            )
+        return data
+
+    @property
+    def sections(self) -> dict[str, OpConfig]:
+        """The config of each op that the file names."""
+        return {name: value for name, value in self if isinstance(value, OpConfig)}
+
 
 def load_config(path: str | Path) -> OpsConfig:
-    """Read a YAML or JSON config file."""
-    return OpsConfig.model_validate(yaml.safe_load(Path(path).read_bytes()))
+    """Read a YAML or JSON config file. A fault in it raises ValueError, with the file, the line and the field."""
+    with open(path, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise ValueError(f"{path}: a config file may have at most {MAX_BYTES // 1024} KiB")
+    try:
+        data, root = parse(content)
+        config = OpsConfig.model_validate({} if data is None else data)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}:{line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{path}: not UTF-8 text: {error.reason} at position {error.position}") from None
+    except ValidationError as error:
+        problems = (f"{path}:{line_of(root, _place(each))}: {describe_problem(each)}" for each in error.errors())
+        raise ValueError("\n".join(problems)) from None
+    if not config.sections:
+        ops = ", ".join(name for name in OpsConfig.model_fields if name != "version")
+        raise ValueError(f"{path}: no op is configured; valid sections: {ops}")
+    return config
+
+
+def _place(problem: Any) -> list[str | int]:
+    """The keys that lead to a problem. An unknown field is reported by its section, but found on its own line."""
+    field = getattr(problem.get("ctx", {}).get("error"), "field", None)
+    return [*problem["loc"], field] if field else [*problem["loc"]]
+
+
+def dump_config(config: OpsConfig, path: Path) -> None:
+    """Write the fields that were set, as JSON if the name ends in .json and otherwise as YAML."""
+    data = {"version": config.version} | config.model_dump(mode="json", exclude_unset=True)
+    text = json.dumps(data, indent=2) + "\n" if path.suffix == ".json" else yaml.safe_dump(data, sort_keys=False)
+    path.write_text(text, encoding="utf-8")

@@ -1,0 +1,29 @@
+"""The `ragged-ops` command. Each command imports torch in its own body, so that `--help` need not wait for it."""
+
+import typer
+
+from ragged_ops.cli import check, inspect
+from ragged_ops.cli.console import user_errors
+
+__all__ = ["main"]
+
+COMMANDS = {
+    "list": inspect.list_backends,
+    "info": inspect.info,
+    "explain": inspect.explain,
+    "schema": inspect.schema,
+    "check": check.check,
+}
+
+app = typer.Typer(
+    help="Log-probs, entropy, unembed and rotary for ragged batches.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for name, command in COMMANDS.items():
+    app.command(name)(user_errors()(command))
+
+
+def main() -> None:
+    app(prog_name="ragged-ops")
