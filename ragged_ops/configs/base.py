@@ -1,5 +1,6 @@
 """What every config has in common."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
@@ -9,20 +10,27 @@ def _dtype_name(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
+def _device_name(value: Any) -> str:
+    import torch  # not at the top, where the CLI's help would wait for it
+
+    try:
+        return str(torch.device(str(value)))
+    except RuntimeError:
+        raise ValueError(f"unknown device {value!r}; expected a torch device such as cpu, cuda or cuda:1") from None
+
+
 DType = Annotated[Literal["float32", "bfloat16", "float16", "float64"], BeforeValidator(_dtype_name)]
 LogitsDType = Annotated[Literal["float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 Positive = Annotated[float, Field(gt=0)]
 Size = Annotated[int, Field(gt=0)]
 
 
-class UnknownFieldError(ValueError):
-    def __init__(self, unknown: list[Any], valid: list[str]) -> None:
-        super().__init__(unknown, valid)
-        self.field = unknown[0]
+class FieldError(ValueError):
+    """A model's complaint about one field, by which a config file finds the line."""
 
-    def __str__(self) -> str:
-        unknown, valid = self.args
-        return f"unknown field {', '.join(map(repr, unknown))}; valid fields: {', '.join(valid) or 'none'}"
+    def __init__(self, message: str, field: object = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class StrictModel(BaseModel):
@@ -32,12 +40,21 @@ class StrictModel(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
     )
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_fields(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (unknown := [key for key in data if key not in cls.model_fields]):
-            raise UnknownFieldError(unknown, sorted(cls.model_fields))
-        return data
+    def _refuse_what_pydantic_lets_pass(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
+        if isinstance(data, BaseModel):
+            return validate(data)
+        if not isinstance(data, dict):
+            raise ValueError(f"expected fields and their values, not {data!r:.80}")
+        if unknown := [key for key in data if key not in cls.model_fields]:
+            valid = ", ".join(sorted(cls.model_fields)) or "none"
+            raise FieldError(f"unknown field {', '.join(map(repr, unknown))}; valid fields: {valid}", unknown[0])
+        model = validate(data)
+        for name, value in data.items():
+            if isinstance(value, bool) and not isinstance(getattr(model, name), bool):  # `softcap: yes` became 1.0
+                raise FieldError(f"{name} must be a number, not {value}", name)
+        return model
 
     def replace(self, **changes: Any) -> Any:
         """A copy with some fields changed. Unlike `model_copy`, it is validated."""
@@ -53,7 +70,7 @@ class OpConfig(StrictModel):
     """Settings of the backend's own. A backend that does not know them does not fit."""
     dtype: DType = "float32"
     """The dtype of the inputs."""
-    device: Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$"), BeforeValidator(str)] = "cpu"
+    device: Annotated[str, Field(pattern=r"^[a-z]+(:\d+)?$"), BeforeValidator(_device_name)] = "cpu"
     """The device of the inputs, such as "cpu" or "cuda:1"."""
     batch_invariant: bool = False
     """Require that a row gives the same bits in any batch, at any place, on any number of threads."""

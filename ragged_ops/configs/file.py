@@ -1,6 +1,7 @@
 """Config files: one section for each op."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,15 +31,15 @@ class OpsConfig(StrictModel):
     rotary: RotaryConfig | None = None
     attention: AttentionConfig | None = None
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_newer_formats(cls, data: Any) -> Any:
+    def _refuse_newer_formats(cls, data: Any, validate: Callable[[Any], Any]) -> Any:
         # Before any other check: a newer format may well have fields that this one does not know.
         if isinstance(data, dict) and isinstance(version := data.get("version"), int) and version > FORMAT_VERSION:
             raise ValueError(
                 f"this is format version {version}, but this ragged_ops reads version {FORMAT_VERSION}: upgrade it"
             )
-        return data
+        return validate(data)
 
     @property
     def sections(self) -> dict[str, OpConfig]:
@@ -56,8 +57,9 @@ def load_config(path: str | Path) -> OpsConfig:
         data, root = parse(content)
         config = OpsConfig.model_validate({} if data is None else data)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"{path}:{line}: {', '.join(filter(None, [error.context, error.problem]))}") from None
+        mark: Any = error.problem_mark
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        raise ValueError(f"{path}:{mark.line + 1}: {cause}\n{mark.get_snippet()}") from None
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path}: not UTF-8 text: {error.reason} at position {error.position}") from None
     except ValidationError as error:
@@ -70,7 +72,7 @@ def load_config(path: str | Path) -> OpsConfig:
 
 
 def _place(problem: Any) -> list[str | int]:
-    """The keys that lead to a problem. An unknown field is reported by its section, but found on its own line."""
+    """The keys that lead to a problem, down to the field that a FieldError names."""
     field = getattr(problem.get("ctx", {}).get("error"), "field", None)
     return [*problem["loc"], field] if field else [*problem["loc"]]
 

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Property tests draw the same examples on every run, and are never timed.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA or ROCm device")
+
+
+@pytest.fixture
+def scratch_registries(monkeypatch):
+    """Forget the ops and backends that a test registers."""
+    from ragged_ops import registry
+
+    for each in registry.registries().values():
+        monkeypatch.setattr(each, "_backends", dict(each._backends))
+    monkeypatch.setattr(registry, "_REGISTRIES", dict(registry._REGISTRIES))
