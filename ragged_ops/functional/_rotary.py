@@ -1,0 +1,123 @@
+"""Rotary as a function, with the caller's own tables."""
+
+import torch
+from torch import Tensor
+
+from ragged_ops.batch import Integers
+from ragged_ops.checks import as_integers, require
+from ragged_ops.configs.rotary import RotaryConfig
+from ragged_ops.functional._traceable import traceable_module
+
+
+def rotary(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Integers | None = None,
+    interleaved: bool = False,
+    inplace: bool = False,
+    backend: str = "auto",
+    *,
+    rotary_dim: int | None = None,
+) -> Tensor:
+    """Rotate `x`, `[tokens, heads, head_dim]` or `[batch, seq, heads, head_dim]`, by rows of the given tables.
+
+    `positions` picks each token's row of `[rows, width]` tables. Without it, the tables hold one row for each token.
+    A table has one value for each pair (half-width) or holds each value twice (full-width). Full-width tables that
+    rotate only part of the head need `rotary_dim`.
+    """
+    if x.ndim not in (3, 4):
+        raise ValueError(f"x must be [tokens, heads, head_dim] or [batch, seq, heads, head_dim], not {list(x.shape)}")
+    _check_tables(x, cos, sin)
+    if rotary_dim is None:
+        rotary_dim = _infer_rotary_dim(x, sin)
+    elif cos.shape[-1] not in (rotary_dim // 2, rotary_dim):
+        raise ValueError(f"tables for rotary_dim {rotary_dim} must be that wide or half; got {cos.shape[-1]}")
+    module = traceable_module(
+        RotaryConfig,
+        head_dim=x.shape[-1],
+        rotary_dim=rotary_dim,
+        interleaved=interleaved,
+        inplace=inplace,
+        backend=backend,
+        dtype=x.dtype,
+        device=x.device.type,
+    )
+    module.check_inputs(x=x)
+    if positions is not None:
+        cos, sin = _look_up(cos, sin, as_integers("positions", positions, x.device))
+    if cos.shape[-1] == rotary_dim:
+        cos, sin = _half_width(cos, sin)
+    cos, sin = (_for_each_token(x, table, "the tables" if positions is None else "positions") for table in (cos, sin))
+
+    if x.ndim == 3:
+        out: Tensor = module.apply_tables([x], cos, sin)[0]
+        return out
+    is_view = 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)
+    out = module.apply_tables([x.flatten(0, 1)], cos, sin)[0].unflatten(0, x.shape[:2])
+    if not inplace:
+        return out
+    return x if is_view else x.copy_(out)
+
+
+def _check_tables(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    if cos.shape != sin.shape or cos.ndim < 2:
+        raise ValueError(f"cos and sin must both be [rows, width]; got {list(cos.shape)} and {list(sin.shape)}")
+    for name, table in (("cos", cos), ("sin", sin)):
+        if table.device != x.device:
+            raise ValueError(f"{name} is on {table.device}, but x is on {x.device}")
+        if not table.is_floating_point():
+            raise ValueError(f"{name} must hold floats, not {table.dtype}")
+        if table.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires grad, but rotary gives its tables no gradient: detach it")
+
+
+def _infer_rotary_dim(x: Tensor, sin: Tensor) -> int:
+    width, head_dim = sin.shape[-1], x.shape[-1]
+    if width == head_dim:
+        return width
+    if 2 * width > head_dim:
+        raise ValueError(
+            f"tables of width {width} do not fit heads of {head_dim}; if they are full-width, pass rotary_dim"
+        )
+    if width >= 4 and width % 2 == 0:
+        # The shape cannot tell a half-width table from a full-width one for part of the head, but its values can.
+        sample = sin.flatten(0, -2)[-2:]
+        halves, neighbours = _repeats(sample)
+        require(
+            ~((halves | neighbours) & sample.any()),
+            f"the tables hold each value twice: pass rotary_dim={width} if they are full-width, or {2 * width} if not",
+        )
+    return 2 * width
+
+
+def _repeats(table: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a table's rows repeat as halves (abcabc), and whether as neighbours (aabbcc)."""
+    half = table.shape[-1] // 2
+    return (table[..., :half] == table[..., half:]).all(), (table[..., 0::2] == table[..., 1::2]).all()
+
+
+def _half_width(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Models repeat their tables in either way, whichever way they pair a head's values."""
+    halves, neighbours = _repeats(sin)
+    require(halves | neighbours, "full-width tables must hold each value twice, as halves or as neighbours")
+    half = cos.shape[-1] // 2
+    cos, sin = (torch.where(halves, table[..., :half], table[..., 0::2]) for table in (cos, sin))
+    return cos, sin
+
+
+def _look_up(cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    if cos.ndim != 2:
+        raise ValueError(f"with positions, the tables must be [rows, width], not {list(cos.shape)}")
+    require((positions >= 0) & (positions < len(cos)), "positions must lie within the tables' rows", positions)
+    return torch.embedding(cos, positions), torch.embedding(sin, positions)
+
+
+def _for_each_token(x: Tensor, table: Tensor, source: str) -> Tensor:
+    """`[tokens, pairs]` in the dtype of the arithmetic. The sequences of a dense batch may share their rows."""
+    tokens, given = x.shape[:-2], table.shape[:-1]
+    if given not in (tokens, tokens[-1:], (1, tokens[-1])):
+        raise ValueError(f"x has {list(tokens)} tokens, but {source} cover {list(given)}")
+    if x.ndim == 4:
+        table = table.expand(*tokens, -1)
+    return table.flatten(0, -2).to(torch.promote_types(x.dtype, torch.float32)).contiguous()

@@ -1,0 +1,6 @@
+"""Configs for the ops, worked out from Transformers models."""
+
+from ragged_ops.integrations.huggingface.head import Head, HeadError, verified_head
+from ragged_ops.integrations.huggingface.rotary import rotary_config
+
+__all__ = ["Head", "HeadError", "rotary_config", "verified_head"]
