@@ -2,12 +2,13 @@
 
 import typer
 
-from ragged_ops.cli import check, inspect
+from ragged_ops.cli import check, inspect, score
 from ragged_ops.cli.console import user_errors
 
 __all__ = ["main"]
 
 COMMANDS = {
+    "score": score.score,
     "list": inspect.list_backends,
     "info": inspect.info,
     "explain": inspect.explain,

@@ -1,0 +1,138 @@
+"""Packs -> the rows that predict the scored tokens, by the fastest path that is checked to be right."""
+
+import inspect
+import logging
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_ops.integrations.huggingface.head import Head, HeadError, evaluating, verified_head
+from ragged_ops.registry import SelectionError
+from ragged_ops.scoring.attention import PackedAttention, Unpackable
+from ragged_ops.scoring.lengths import context_length, steady_length
+from ragged_ops.scoring.packs import MIN_SHARED, Pack
+from ragged_ops.scoring.tokens import Tokens
+
+logger = logging.getLogger("ragged_ops.scoring")
+
+RECHECK_PAST = 512
+"""Past this many tokens, a packed sequence that is the longest yet is also run alone, and compared."""
+
+
+class Backbone:
+    """Runs a model. Rows are the input of its output layer or, if `head` is None, its logits."""
+
+    def __init__(self, model: Any, attention_settings: dict[str, Any]) -> None:
+        self.model = model
+        self.attention = PackedAttention(model, attention_settings)
+        config = model.config.get_text_config()
+        self.context_length, self._steady_length = context_length(config), steady_length(config)
+        self.packed_length: float = 0
+        """The longest sequence that may share a pack."""
+        self.head: Head | None = None
+        self._checked_length = RECHECK_PAST
+        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._said: set[str] = set()
+        try:
+            self.head = verified_head(model)
+            self._check_packing()
+            self.packed_length = self._steady_length
+        except HeadError as error:
+            self.say(f"{error}. Scoring its own logits, one sequence at a time, which is slower.")
+        except Unpackable as error:
+            self._stop_packing(error)
+        self.vocab_size = self.head.config.vocab_size if self.head else self._alone(Tokens([1, 1], [1])).shape[1]
+
+    def say(self, message: str) -> None:
+        """Tell the user something, once."""
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    def __call__(self, pack: Pack) -> Tensor:
+        """`[scored tokens, width]`, sequence by sequence."""
+        if len(pack.sequences) > 1 and self.packed_length:
+            try:
+                rows = self._packed(pack)
+                longest = max(pack.sequences, key=lambda sequence: sequence.scored[-1])
+                if longest.scored[-1] > self._checked_length:
+                    self._compare(pack, rows, pack.sequences.index(longest))
+                    self._checked_length = longest.scored[-1]
+                return rows
+            except Unpackable as error:
+                self._stop_packing(error)
+        parts = [self._alone(sequence) for sequence in pack.sequences]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def _stop_packing(self, reason: Unpackable) -> None:
+        self.packed_length = 0
+        self.say(f"cannot pack sequences for this model: {reason}. Running them one at a time, which is slower.")
+
+    def _forward(self, ids: list[int], **inputs: Any) -> Tensor:
+        inputs |= {"input_ids": torch.tensor([ids], device=self.model.device), "use_cache": False}
+        with evaluating(self.model):
+            output: Tensor = self.head.hidden_states(**inputs) if self.head else self.model(**inputs).logits
+        return output.flatten(0, -2)
+
+    def _alone(self, sequence: Tokens) -> Tensor:
+        """The model's own forward, on one whole sequence."""
+        length = len(sequence.ids)
+        if length > self._steady_length:
+            if self.packed_length:
+                self.say(
+                    f"this model's rotary changes past {self._steady_length} tokens. "
+                    "Running longer sequences one at a time, which is slower."
+                )
+            self._forward(sequence.ids[:2])  # dynamic rotary remembers its longest input until it sees a short one
+        options = {"logits_to_keep": length - sequence.scored[0] + 1} if self._keeps_logits else {}
+        # Counted from the end, since a model may keep only the last rows, or put virtual tokens first.
+        return self._forward(sequence.ids, **options)[[position - 1 - length for position in sequence.scored]]
+
+    def _packed(self, pack: Pack) -> Tensor:
+        starts = zip(pack.shared, pack.paths, strict=True)
+        positions = [position for shared, path in starts for position in range(shared, len(path))]
+        try:
+            with self.attention.over(pack):
+                rows = self._forward(pack.ids, position_ids=torch.tensor([positions], device=self.model.device))
+            return rows[pack.scored_rows]
+        except (Unpackable, SelectionError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # whatever a model makes of a pack, its own forward remains
+            raise Unpackable(f"its forward fails on a pack ({type(error).__name__}: {error})") from error
+
+    def _check_packing(self) -> None:
+        """Run a stranger and then two completions of one prompt, and compare the completions with their runs alone.
+
+        The stranger's embeddings are NaN, so any state that passes between sequences shows, however faint.
+        """
+        assert self.head is not None
+        embeddings = self.model.get_input_embeddings()
+        size = int(max(MIN_SHARED, min(12, self.context_length / 2, self._steady_length / 2)))
+        vocab_size = min(self.head.config.vocab_size, getattr(embeddings, "num_embeddings", math.inf))
+        generator = torch.Generator().manual_seed(0)
+        stranger, prompt, *completions = torch.randint(int(vocab_size), (4, size), generator=generator).tolist()
+        pack = Pack()
+        for member, ids in enumerate([stranger, *(prompt + completion for completion in completions)]):
+            pack.add(member, Tokens(ids, range(1, len(ids))))
+
+        def poison(_: object, __: object, output: Tensor) -> Tensor:
+            return output.index_fill(-2, torch.tensor(pack.paths[0], device=output.device), math.nan)
+
+        with embeddings.register_forward_hook(poison):
+            rows = self._packed(pack)
+        if rows[size - 1 :].isnan().any():
+            raise Unpackable("it carries state from token to token outside its attention")
+        self._compare(pack, rows, 2)
+
+    def _compare(self, pack: Pack, rows: Tensor, index: int) -> None:
+        """Refuse to pack unless one sequence's share of `rows` is what that sequence gives alone."""
+        sequence = pack.sequences[index]
+        packed = rows.split([len(each.scored) for each in pack.sequences])[index].float()
+        alone = self._alone(sequence).float()
+        gaps = (packed - alone).norm(dim=1) / alone.norm(dim=1).clamp(min=1e-30)
+        # In half precision single rows are noisy, as when rounding picks another expert.
+        gap, limit = (gaps.max(), 2e-4) if rows.element_size() > 2 else (gaps.mean(), 8 * torch.finfo(rows.dtype).eps)
+        if not gap <= limit:
+            raise Unpackable(f"a sequence of {len(sequence.ids)} tokens differs by {gap:.2%} from its run alone")

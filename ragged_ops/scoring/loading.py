@@ -1,0 +1,52 @@
+"""Loading a model and its tokenizer, with errors that name the cause."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load_model(name: str | Path, dtype: str | torch.dtype | None, device: str | torch.device, **source: Any) -> Any:
+    """A causal LM on `device`: in float32 on a CPU and in its saved dtype elsewhere, unless `dtype` is given."""
+    try:
+        device = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use the device {str(device)!r}: {_first_line(error)}") from error
+    if dtype is None:
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+    elif str(dtype).removeprefix("torch.") not in ("float32", "bfloat16", "float16", "float64"):
+        raise ValueError(f"unknown dtype {dtype!r}; valid dtypes: float32, bfloat16, float16, float64")
+    if not Path(name).exists() and (Path(name).is_absolute() or str(name).startswith(".")):
+        raise ValueError(f"cannot load the model {str(name)!r}: there is no such directory")
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True, **source)
+    except Exception as error:  # the hub, safetensors and each model's config all have errors of their own
+        raise ValueError(f"cannot load the model {str(name)!r}: {_first_line(error)}") from error
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"the model {str(name)!r} is not a whole causal LM: {len(missing)} of its weights, such as {missing[0]}, "
+            "are not in its files and would be random"
+        )
+    return model.to(device)
+
+
+def load_tokenizer(name: str | Path, **source: Any) -> Any:
+    """The model's tokenizer, or None if it was saved without one."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, **source)
+    except Exception as error:
+        if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+            return None
+        raise ValueError(f"cannot load the tokenizer of {str(name)!r}: {_first_line(error)}") from error
+    # Given no files, Transformers makes up a tokenizer that knows only special tokens.
+    return tokenizer if len(tokenizer.encode("a b", add_special_tokens=False)) and _has_words(tokenizer) else None
+
+
+def _has_words(tokenizer: Any) -> bool:
+    return len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,95 @@
+"""Tokens -> packs: what the model runs at once, with no padding and each shared prefix only once."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from ragged_ops.scoring.tokens import Tokens, common_prefix
+
+MIN_SHARED = 4
+"""A shorter prefix, such as a lone BOS, costs less to run again than to share."""
+
+
+@dataclass
+class Pack:
+    """Sequences as a trie laid out in one row. Each adds only the tokens that the one before it lacks."""
+
+    members: list[int] = field(default_factory=list)
+    """The index of each sequence in the list that was packed."""
+    sequences: list[Tokens] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    paths: list[list[int]] = field(default_factory=list)
+    """For each sequence, the row of each token that the model must read."""
+    shared: list[int] = field(default_factory=list)
+    """For each sequence, how many of those rows were there before it."""
+
+    def add(self, member: int, sequence: Tokens) -> None:
+        needed = _needed(sequence)
+        shared = _shared(self.sequences[-1], sequence) if self.sequences else 0
+        inherited = self.paths[-1][:shared] if shared else []
+        self.paths.append([*inherited, *range(len(self.ids), len(self.ids) + len(needed) - shared)])
+        self.ids += needed[shared:]
+        self.shared.append(shared)
+        self.members.append(member)
+        self.sequences.append(sequence)
+
+    @property
+    def scored_rows(self) -> list[int]:
+        """The row that predicts each scored token, sequence by sequence."""
+        pairs = zip(self.paths, self.sequences, strict=True)
+        return [path[position - 1] for path, sequence in pairs for position in sequence.scored]
+
+
+def _needed(sequence: Tokens) -> list[int]:
+    """The last scored token, and what follows it, predict nothing that is wanted."""
+    return sequence.ids[: sequence.scored[-1]]
+
+
+def _prompt(sequence: Tokens) -> list[int]:
+    return sequence.ids[: sequence.scored[0]]
+
+
+def _shared(previous: Tokens, sequence: Tokens) -> int:
+    length = common_prefix(_needed(previous), _needed(sequence))
+    return length if length >= MIN_SHARED else 0
+
+
+def make_packs(sequences: Sequence[Tokens], max_tokens: int, max_length: float) -> list[Pack]:
+    """Pack sequences, earliest member first. One of more than `max_length` tokens gets a pack to itself.
+
+    Sorting puts equal prefixes side by side. A prompt's completions stay together; if they overflow a pack, the
+    prompt is not counted against `max_tokens`, or a long one would leave no room to share it.
+    """
+    packs, order = [Pack()], []
+    for member, sequence in enumerate(sequences):
+        if len(sequence.ids) > max_length:
+            packs.insert(0, Pack())
+            packs[0].add(member, sequence)
+        else:
+            order.append(member)
+    order.sort(key=lambda member: (_prompt(sequences[member]), sequences[member].ids))
+    for prompt, members in groupby(order, key=lambda member: _prompt(sequences[member])):
+        group = [(member, sequences[member]) for member in members]
+        costs, previous = [], packs[-1].sequences[-1] if packs[-1].sequences else None
+        for _, sequence in group:
+            costs.append(sequence.scored[-1] - (_shared(previous, sequence) if previous else 0))
+            previous = sequence
+        if len(packs[-1].ids) + sum(costs) > max_tokens:
+            packs.append(Pack())
+        for index, ((member, sequence), cost) in enumerate(zip(group, costs, strict=True)):
+            if index and len(packs[-1].ids) + cost > max_tokens + len(prompt):
+                packs.append(Pack())
+            packs[-1].add(member, sequence)
+    return sorted((pack for pack in packs if pack.members), key=lambda pack: min(pack.members))
+
+
+def sliding_windows(sequence: Tokens, length: int) -> Iterator[Tokens]:
+    """Windows of at most `length` tokens that score each scored token once, after at least half a window."""
+    done = 0
+    while done < len(sequence.scored):
+        start = sequence.scored[done] - (length + 1) // 2 if sequence.scored[done] >= length else 0
+        start = max(min(start, len(sequence.ids) - length), 0)
+        end = bisect_left(sequence.scored, start + length)
+        yield Tokens(sequence.ids[start : start + length], [position - start for position in sequence.scored[done:end]])
+        done = end

@@ -1,0 +1,55 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ragged_ops.scoring.packs import make_packs, sliding_windows
+from ragged_ops.scoring.tokens import Tokens
+
+
+@st.composite
+def sequences(draw):
+    """Few letters and a common stem, so that prefixes of every length are shared."""
+    ids = [7] * draw(st.integers(0, 6)) + draw(st.lists(st.integers(0, 1), min_size=2, max_size=20))
+    return Tokens(ids, sorted(draw(st.sets(st.integers(1, len(ids) - 1), min_size=1))))
+
+
+def completions(prompt, lengths):
+    return [Tokens(prompt + [index] * n, range(len(prompt), len(prompt) + n)) for index, n in enumerate(lengths)]
+
+
+@given(st.lists(sequences(), max_size=12), st.integers(1, 60), st.sampled_from([0, 12, math.inf]))
+def test_each_sequence_is_packed_once_and_its_path_spells_it(tokens, max_tokens, max_length):
+    packs = make_packs(tokens, max_tokens, max_length)
+    assert sorted(member for pack in packs for member in pack.members) == list(range(len(tokens)))
+    for pack in packs:
+        for member, path in zip(pack.members, pack.paths, strict=True):
+            assert [pack.ids[row] for row in path] == tokens[member].ids[: tokens[member].scored[-1]]
+        if len(pack.members) > 1:
+            assert max(len(sequence.ids) for sequence in pack.sequences) <= max_length
+            assert len(pack.ids) <= max_tokens + max(sequence.scored[0] for sequence in pack.sequences)
+
+
+def test_a_prompt_runs_once_though_its_completions_are_apart():
+    groups = [completions([letter] * 10, [3, 4, 5]) for letter in (8, 9)]
+    packs = make_packs([sequence for pair in zip(*groups, strict=True) for sequence in pair], 30, math.inf)
+    assert [(pack.members, len(pack.ids)) for pack in packs] == [([0, 2, 4], 19), ([1, 3, 5], 19)]
+
+
+def test_a_prompt_longer_than_a_pack_is_still_shared():
+    assert [len(pack.ids) for pack in make_packs(completions([9] * 100, [6] * 4), 10, math.inf)] == [110, 110]
+
+
+def test_different_prompts_share_their_common_start():
+    (pack,) = make_packs(completions([9] * 20 + [1], [2]) + completions([9] * 20 + [2], [2]), 100, math.inf)
+    assert len(pack.ids) == 24
+
+
+@given(sequences(), st.integers(2, 30))
+def test_windows_score_each_token_once_after_half_a_window(sequence, length):
+    numbered = Tokens(list(range(len(sequence.ids))), sequence.scored)
+    windows = list(sliding_windows(numbered, length))
+    assert [window.ids[position] for window in windows for position in window.scored] == sequence.scored
+    for window in windows:
+        assert len(window.ids) <= length
+        assert window.ids[0] == 0 or window.scored[0] >= length / 2

@@ -1,0 +1,98 @@
+import numpy as np
+import pytest
+
+from ragged_ops.scoring.records import RecordError
+from ragged_ops.scoring.tokens import Encoder
+from tests.tiny_models import CHAT, tiny_tokenizer
+
+USER, ASSISTANT = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
+
+
+def encode(record, **tokenizer_options):
+    """The record's unscored text, its scored tokens and its flags."""
+    tokenizer = tiny_tokenizer(**tokenizer_options)
+    tokens = Encoder(tokenizer)(record)
+    words = tokenizer.convert_ids_to_tokens(tokens.ids)
+    context = "".join(word for position, word in enumerate(words) if position not in tokens.scored)
+    return context, [words[position] for position in tokens.scored], tokens.flags
+
+
+def test_a_token_across_the_boundary_is_scored_and_flagged():
+    assert encode({"prompt": "a", "completion": "b"}) == ("<s>", ["ab"], ("boundary_merged",))
+    assert encode({"prompt": "b", "completion": "a"}) == ("<s>b", ["a"], ())
+
+
+@pytest.mark.parametrize("chat", [CHAT, CHAT.removeprefix("{{ bos_token }}")])
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "c", "completion": "d"},
+        {"prompt": "<s>c", "completion": "d"},
+        {"prompt": [USER], "completion": [ASSISTANT]},
+        {"prompt": [USER], "completion": "yo"},
+        {"messages": [USER, ASSISTANT]},
+        {"text": "cd"},
+    ],
+)
+def test_exactly_one_bos(record, chat):
+    context, scored, _ = encode(record, chat=chat)
+    assert context.startswith("<s>")
+    assert (context + "".join(scored)).count("<s>") == 1
+
+
+def test_an_eos_that_the_tokenizer_appends_is_not_scored():
+    assert encode({"prompt": "c", "completion": "d"}, template="<s> $A </s>") == ("<s>c", ["d"], ())
+
+
+def test_a_message_is_scored_with_its_end_though_that_is_also_the_pad_token():
+    expected = ("<s>[u]hi</s>[a]", ["y", "o", "</s>"], ())
+    assert encode({"prompt": [USER], "completion": [ASSISTANT]}) == expected
+    assert encode({"messages": [USER, ASSISTANT]}) == expected
+
+
+def test_text_after_messages_is_scored_as_it_is():
+    assert encode({"prompt": [USER], "completion": "yo"}) == ("<s>[u]hi</s>[a]", ["y", "o"], ())
+    assert encode({"prompt": [USER, ASSISTANT], "completion": "u"}) == ("<s>[u]hi</s>[a]yo", ["u"], ())
+
+
+def test_given_ids_are_used_as_they_are_and_win_over_text():
+    record = {"prompt_ids": np.array([4, 5]), "completion_ids": [4, 5, 2], "prompt": "x", "completion": "y"}
+    assert encode(record) == ("ab", ["a", "b", "</s>"], ())
+
+
+def test_without_bos_nothing_predicts_the_first_token():
+    assert encode({"text": "cd"}) == ("<s>", ["c", "d"], ())
+    assert encode({"text": "cd"}, template="$A") == ("c", ["d"], ())
+    assert encode({"prompt": "", "completion": "cd"}, template="$A") == ("c", ["d"], ("first_token_unscored",))
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"question": "a"}, "expected prompt_ids.*found.*question"),
+        ({"prompt": "a", "completion": None}, "found.*prompt"),
+        ({"prompt": "a", "completion": 42}, "completion must be text"),
+        ({"prompt": 1, "completion": "a"}, "prompt must be text or a list"),
+        ({"prompt": ["a"], "completion": "a"}, "needs a role"),
+        ({"messages": [USER]}, "assistant"),
+        ({"text": ["a"]}, "text must be a string"),
+        ({"text": "\ud800"}, "cannot be tokenised"),
+        ({"prompt_ids": [1.0], "completion_ids": [2]}, "prompt_ids must hold integers"),
+        ({"prompt_ids": [1], "completion_ids": [True]}, "completion_ids must hold integers"),
+        ({"prompt_ids": "1 2", "completion_ids": [2]}, "prompt_ids must be a list"),
+    ],
+)
+def test_a_bad_record_names_its_cause(record, cause):
+    with pytest.raises(RecordError, match=cause):
+        encode(record)
+
+
+@pytest.mark.parametrize(("chat", "cause"), [(None, "no chat template"), ("{{ raise_exception('no!') }}", "no!")])
+def test_messages_need_a_template_that_takes_them(chat, cause):
+    with pytest.raises(RecordError, match=cause):
+        encode({"messages": [USER, ASSISTANT]}, chat=chat)
+
+
+def test_text_needs_a_tokenizer():
+    with pytest.raises(RecordError, match="no tokenizer"):
+        Encoder()({"text": "a"})

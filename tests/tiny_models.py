@@ -1,0 +1,81 @@
+"""Tiny random causal LMs, and what their own logits say."""
+
+import torch
+from tokenizers import Tokenizer, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 96
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 128,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+CHAT = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[a]{% endif %}"
+)
+
+
+def tiny_model(family, **changes):
+    """Its weights are large enough that attention, positions and biases all move the logits."""
+    fields = {name: value for name, value in (SIZES | changes).items() if value is not None}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.15 * torch.randn_like(parameter))
+    return model
+
+
+def tiny_tokenizer(template="<s> $A", chat=CHAT):
+    """One token for each character, and one for "ab". EOS is also PAD."""
+    words = ["<unk>", "<s>", "</s>", "ab", *"abcdefghijklmnopqrstuvwxyz []."]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [("a", "b")], unk_token="<unk>"))
+    core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
+    specials = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=chat, **specials)
+
+
+@torch.no_grad()
+def own_scores(model, ids, start, temperature=1.0):
+    """The log-probs and entropies of `ids[start:]`, from the sequence's own logits in float64."""
+    logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, start - 1 : -1]
+    logprobs = (logits.double() / temperature).log_softmax(-1)
+    chosen = logprobs.gather(1, torch.tensor(ids[start:])[:, None])[:, 0]
+    return chosen.tolist(), torch.special.entr(logprobs.exp()).sum(-1).tolist()
+
+
+def assert_own_scores(model, scores, ids, start, tolerance=1e-4, temperature=1.0):
+    logprobs, entropies = own_scores(model, ids, start, temperature)
+    assert scores["token_ids"] == ids[start:]
+    torch.testing.assert_close(scores["token_logprobs"], logprobs, atol=tolerance, rtol=0)
+    torch.testing.assert_close(scores["token_entropies"], entropies, atol=tolerance, rtol=0)
+
+
+def id_records(*shapes, seed=0):
+    """For each `(prompt length, completion length, ...)`, completions of one random prompt."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(length):
+        return torch.randint(3, VOCAB - 8, (length,), generator=generator).tolist()
+
+    prompts = [(draw(prompt), completions) for prompt, *completions in shapes]
+    return [{"prompt_ids": prompt, "completion_ids": draw(n)} for prompt, lengths in prompts for n in lengths]
+
+
+def assert_scored_as_alone(scorer, records, **options):
+    outputs = list(scorer.score(records))
+    assert len(outputs) == len(records)
+    for record, output in zip(records, outputs, strict=True):
+        assert output.get("error") is None
+        prompt = record["prompt_ids"]
+        scorer.model(input_ids=torch.tensor([[3, 4]]), use_cache=False)  # makes dynamic rotary forget
+        assert_own_scores(scorer.model, output["scores"], prompt + record["completion_ids"], len(prompt), **options)
