@@ -56,6 +56,12 @@ class LogProbConfig(HeadConfig):
     ignore_index: int = -100
     """A token with this id gives 0, costs no work and is left out of means."""
 
+    @model_validator(mode="after")
+    def _top_k_fits(self) -> "LogProbConfig":
+        if self.top_k > self.vocab_size:
+            raise ValueError(f"top_k is {self.top_k}, but the vocabulary has {self.vocab_size} tokens")
+        return self
+
 
 class EntropyConfig(HeadConfig):
     """The entropy of each row's distribution."""

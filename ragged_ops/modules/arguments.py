@@ -1,0 +1,118 @@
+"""Lines up a call's per-row arguments with the rows that the op uses."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_ops.batch import RaggedBatch
+from ragged_ops.checks import as_integers, require
+from ragged_ops.vocab.logits import Rows
+from ragged_ops.vocab.stats import state_dtype
+from ragged_ops.vocab.support import Support
+
+Temperature = float | Tensor
+Mask = Tensor | Collection[int]
+SupportArgument = tuple[Any, Any]
+
+
+@dataclass(slots=True)
+class RowLayout:
+    """Which rows of the input an op uses. A per-row argument covers every row of the input, or only those."""
+
+    shape: tuple[int, ...]
+    """The input's leading dimensions."""
+    index: Tensor | None
+    count: int
+    device: torch.device
+
+    @classmethod
+    def every_row(cls, name: str, x: Tensor) -> "RowLayout":
+        if not isinstance(x, Tensor) or not x.ndim:
+            raise ValueError(f"{name} must be a tensor with at least one dimension")
+        shape = x.shape[:-1]
+        return cls(shape, None, shape.numel(), x.device)
+
+    @classmethod
+    def of_batch(cls, name: str, x: Tensor, batch: RaggedBatch, rows: str) -> "RowLayout":
+        if not isinstance(batch, RaggedBatch):
+            raise TypeError(f"batch must be a RaggedBatch, not {type(batch).__name__}")
+        shape, device = x.shape, x.device
+        if len(shape) != 2:
+            raise ValueError(f"{name} must be packed as [tokens, width], not {list(shape)}")
+        batch.check_rows(name, x)
+        if rows == "all":
+            index = None if shape[0] == batch.num_tokens else torch.arange(batch.num_tokens, device=device)
+            return cls(shape[:1], index, batch.num_tokens, device)
+        index = as_integers("rows", batch.last_rows if rows == "last" else batch.scored_rows, device)
+        return cls(shape[:1], index, index.shape[0], device)
+
+    def _index_into(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+        """Our rows within an argument that has these leading dimensions."""
+        if shape == self.shape:
+            return self.index
+        if shape != (self.count,):
+            used = f", or for each of the {self.count} in use" if self.index is not None else ""
+            raise ValueError(
+                f"{name} must have an entry for each of the {list(self.shape)} rows{used}, not {list(shape)}"
+            )
+        return None
+
+    def temperature(self, value: Temperature) -> Temperature:
+        if isinstance(value, list | tuple):
+            value = torch.tensor(value, dtype=torch.float64)
+        if not isinstance(value, Tensor):
+            if not 0 < value < inf:
+                raise ValueError(f"temperature must be positive and finite; got {value}")
+            return float(value)
+        if value.requires_grad and torch.is_grad_enabled():
+            raise ValueError("temperature gets no gradient: detach it, or divide the input by it instead")
+        value = value.detach().to(self.device, state_dtype(self.device))
+        if not value.ndim:
+            return value.expand(self.count)
+        index = self._index_into("temperature", value.shape)
+        return value.flatten() if index is None else value[index]
+
+    def mask(self, mask: Mask | None, vocab_size: int) -> Rows | None:
+        if mask is None:
+            return None
+        banned = mask if isinstance(mask, Tensor) else torch.tensor(list(mask))
+        if banned.dtype != torch.bool:
+            if banned.ndim != 1 or (isinstance(mask, Tensor) and len(banned) == vocab_size):
+                raise ValueError(f"a mask over the vocabulary must be bool (True = banned), not {banned.dtype}")
+            ids = as_integers("mask", banned)
+            require((ids >= 0) & (ids < vocab_size), f"the ids in mask must lie in [0, {vocab_size})", ids)
+            allowed = torch.zeros(vocab_size, dtype=torch.bool, device=self.device)
+            banned = allowed.index_fill(0, ids.to(self.device, non_blocking=True), True)
+        if banned.shape[-1:] != (vocab_size,):
+            raise ValueError(f"mask must cover the vocabulary of {vocab_size}; its shape is {list(banned.shape)}")
+        banned = banned.to(self.device)
+        if banned.ndim == 1:
+            return Rows(banned.expand(self.count, vocab_size))
+        return Rows(banned, self._index_into("mask", banned.shape[:-1]))
+
+    def score_ids(self, ids: Any) -> Tensor | None:
+        if ids is None:
+            return None
+        tensor = as_integers("score_ids", ids, self.device)
+        if not tensor.ndim:
+            raise ValueError("score_ids must be [rows, k]")
+        index = self._index_into("score_ids", tensor.shape[:-1])
+        return tensor.reshape(self.count, tensor.shape[-1]) if index is None else tensor[index]
+
+    def support(self, support: SupportArgument | None) -> Support | None:
+        if support is None:
+            return None
+        if isinstance(support, Tensor) or len(support) != 2:
+            raise ValueError("support must be a pair (ids, offsets)")
+        ids, offsets = (as_integers("support", part, self.device) for part in support)
+        if ids.ndim != 1 or offsets.ndim != 1:
+            raise ValueError("support's ids and offsets must each have one dimension")
+        return Support(ids, offsets, self._index_into("support (one offset more than rows)", (len(offsets) - 1,)))
+
+    def unflatten(self, values: Tensor) -> Tensor:
+        """Per-row results, with the input's leading dimensions."""
+        return values if len(self.shape) == 1 else values.reshape((*self.shape, *values.shape[1:]))
