@@ -152,7 +152,7 @@ class Driver:
         assert job.targets is not None
         assert stats.ids is not None
         probe = Stats(Stats.empty(job.rows, job.picks, job.best, job.device), stats.ids, job.best)
-        if self.keys is not None or not side.width or not (side.weight is None or self.kernels.exact_dots):
+        if self.keys is not None or not side.width or not (side.weight is None or self.kernels.exact_dots(job.rows)):
             self._reduce(probe)
         else:  # a pass over one column, which holds each row's target
             rows = torch.arange(job.rows, device=job.device)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -28,9 +27,6 @@ class Kernels:
     or two for KL. In `tiles` they are already projected: `weight` is None.
     """
 
-    exact_dots: ClassVar[bool] = False
-    """Whether `dots` gives the very bits of `matmul`. If not, `rank` takes a second pass to learn the target's logit."""
-
     def fold(self, state: State, tiles: Sequence[Logits]) -> None:
         """The state of these logits, merged into `state` in place."""
         state.fold([Tile(tile) for tile in tiles])
@@ -52,6 +48,10 @@ class Kernels:
             products = weight.index_select(0, columns[part]).to(out.dtype).mul_(hidden.index_select(0, rows[part]))
             torch.sum(products, 1, out=out[part])
 
+    def exact_dots(self, rows: int) -> bool:
+        """Whether `dots` gives the very bits of `matmul`. If not, `rank` takes a pass to learn the target's logit."""
+        return False
+
     def gather_size(self, weight: Tensor) -> int:
         """How many rows of `weight` to gather at once."""
         return max((2**18 if weight.is_cpu else 2**24) // weight.shape[1], 1)
@@ -70,8 +70,10 @@ class Kernels:
 
     def reduce(self, state: State, sides: Sequence[Logits]) -> None:
         """Fold all of `sides` into an empty `state`. Override it to fuse the projection with the fold."""
-        rows, width = len(state.data), sides[0].width
+        rows, width = state.data.shape[0], sides[0].width
         tile_rows, tile_width = self.tile_shape(sides, backward=False)
+        if 0 < rows <= tile_rows and 0 < width <= tile_width and sides[0].weight is None and sides[-1].weight is None:
+            return self.fold(state, sides)  # slicing out the one tile would be most of a small call
         buffers = [self._buffer(side, tile_rows, tile_width) for side in sides]
         for block in spans(rows, tile_rows):
             part, inputs = state.select(block), [self._gathered(side.select(block)) for side in sides]
@@ -84,7 +86,7 @@ class Kernels:
     ) -> None:
         """Fill `grads`, computing each tile of the logits again. Columns are outermost, so that only one tile's rows of
         a narrow weight gradient need a wide accumulator."""
-        rows, width = len(state.data), sides[0].width
+        rows, width = state.data.shape[0], sides[0].width
         tile_rows, tile_width = self.tile_shape(sides, backward=True)
         buffers = [self._buffer(side, tile_rows, tile_width) for side in sides]
         for columns in spans(width, tile_width):

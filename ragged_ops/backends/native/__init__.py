@@ -1,1 +1,5 @@
 """SIMD kernels in C++ for the CPU."""
+
+from ragged_ops.backends.native import head
+
+__all__ = ["head"]

@@ -1,0 +1,40 @@
+# One shared library for each instruction set. They have a C ABI and include no header of torch or Python.
+cmake_minimum_required(VERSION 3.18)
+project(ragged_ops LANGUAGES NONE)
+
+option(RAGGED_OPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(RAGGED_OPS_LANES16 "Also build the 16-lane logic for CPUs without AVX-512, to test it" OFF)
+
+include(CheckLanguage)
+check_language(CXX)
+if(CMAKE_CXX_COMPILER)
+  enable_language(CXX)
+endif()
+if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(WARNING "No GCC or Clang: installing without the native backend")
+  return()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS ragged_ops/backends/native/csrc/*.cpp)
+
+function(add_kernels name)
+  add_library(${name} MODULE ${sources})
+  set_target_properties(${name} PROPERTIES PREFIX "kernels_" SUFFIX ".so" CXX_VISIBILITY_PRESET hidden)
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  # The kernels spell out each fused multiply-add, so that the compiler's choices cannot change a result's bits.
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  if(RAGGED_OPS_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_link_options(${name} PRIVATE -fsanitize=address,undefined)
+  endif()
+  install(TARGETS ${name} LIBRARY DESTINATION ragged_ops/backends/native)
+endfunction()
+
+add_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+if(RAGGED_OPS_LANES16)
+  add_kernels(lanes16 -DPORTABLE_LANES=16)
+endif()

@@ -1,0 +1,151 @@
+// The state of vocab/stats.py, and its gradient.
+#include <vector>
+
+#include "tile.h"
+
+namespace ragged {
+
+struct Query {
+  Matrix state;  // float64, with unit column stride
+  Matrix ids, pivot;
+  int64_t picks, top_k, centred, moments;
+};
+
+namespace {
+
+enum Column { kMax, kSum, kCentred, kSquares, kTotal, kCount, kGreater, kPicked };
+
+template <bool Centred, bool Moments>
+void add_sums(const Block& block, const Centre centre, double* state) {
+  Vec sum[kUnroll] = {}, centred[kUnroll] = {}, squares[kUnroll] = {};
+  for (int64_t i = 0; i < block.padded; i += kStep) {
+    block.prefetch_next(i);
+    for (int j = 0; j < kUnroll; ++j) {
+      const Vec d = clamp_exponent(centre(block[i + j * kLanes])), e = exp2(d);
+      sum[j] += e;
+      if (Centred) centred[j] = fma(e, d, centred[j]);
+      if (Moments) squares[j] = fma(e, e, squares[j]);
+    }
+  }
+  state[kSum] += sum_lanes(sum[0] + sum[1]);
+  if (Centred) state[kCentred] += kLn2 * sum_lanes(centred[0] + centred[1]);
+  if (Moments) state[kSquares] += sum_lanes(squares[0] + squares[1]);
+}
+
+double count_lanes(Ints negated_counts) { return -sum_lanes(__builtin_convertvector(negated_counts, Vec)); }
+
+void add_total(const Block& block, double* state) {
+  Vec total = {};
+  Ints allowed = {};
+  for (int64_t i = 0; i < block.padded; i += kLanes) {
+    total += block[i] != -kInf ? block[i] : Vec{};
+    allowed += block[i] != -kInf;
+  }
+  state[kTotal] += sum_lanes(total);
+  state[kCount] += count_lanes(allowed);
+}
+
+double count_greater(const Block& block, float pivot) {
+  Ints greater = {};
+  for (int64_t i = 0; i < block.padded; i += kLanes) greater += block[i] > pivot;
+  return count_lanes(greater);
+}
+
+// The k best of a row. Contenders are collected and merged in batches, so that any k and any order of logits is cheap.
+class Best {
+ public:
+  Best(double* values, int64_t k) : values_(values), ids_(values + k), k_(k) {}
+
+  void offer(const Block& block, float block_maximum) {
+    if (!k_ || !(block_maximum > last())) return;
+    for (int64_t i = 0; i < block.padded; i += kStep) {
+      if (!(max_lanes(max(block[i], max(block[i + kLanes], splat(-kInf)))) > last())) continue;
+      for (int64_t j = i; j < i + kStep; ++j)
+        if (block.y[j] > last()) contenders_.push_back({block.y[j], block.id_at(j)});
+      if (int64_t(contenders_.size()) >= k_) settle();
+    }
+  }
+
+  void settle() {
+    if (contenders_.empty()) return;
+    std::sort(contenders_.begin(), contenders_.end(),
+              [](Entry a, Entry b) { return a.value != b.value ? a.value > b.value : a.id < b.id; });
+    // Merge from the back. A contender came later, so it loses a tie.
+    for (int64_t held = k_, place = k_ + contenders_.size() - 1; !contenders_.empty(); --place) {
+      Entry worst = contenders_.back();
+      if (held && values_[held - 1] < worst.value) --held, worst = {float(values_[held]), int64_t(ids_[held])};
+      else contenders_.pop_back();
+      if (place < k_) values_[place] = worst.value, ids_[place] = worst.id;
+    }
+  }
+
+ private:
+  struct Entry {
+    float value;
+    int64_t id;
+  };
+  float last() const { return values_[k_ - 1]; }
+
+  double *values_, *ids_;
+  const int64_t k_;
+  std::vector<Entry> contenders_;
+};
+
+void fold_row(const Query& query, const Tile& tile, int64_t row) {
+  double* state = query.state.at<double>(row);
+  const double sharpness = tile.sharpness_of(row);
+  const auto sums = query.moments ? add_sums<true, true> : query.centred ? add_sums<true, false> : add_sums<false, false>;
+  Best best(state + kPicked + query.picks, query.top_k);
+  for (int64_t column = 0; column < tile.width; column += kBlock) {
+    const Block block(tile, row, column);
+    const float maximum = block.maximum();
+    if (const double shift = raise_maximum(state[kMax], maximum, sharpness)) {
+      const double decay = std::exp(shift);
+      state[kCentred] = decay * (state[kCentred] + shift * state[kSum]);
+      state[kSum] *= decay;
+      state[kSquares] *= decay * decay;
+    }
+    sums(block, Centre(state[kMax], sharpness), state);
+    if (query.moments) add_total(block, state);
+    if (query.pivot.data) state[kGreater] += count_greater(block, *query.pivot.at<double>(row));
+    for (int64_t pick = 0; pick < query.picks; ++pick)
+      if (const int64_t i = block.place_of(*query.ids.at<int64_t>(row, pick)); i >= 0) state[kPicked + pick] = block.y[i];
+    best.offer(block, maximum);
+  }
+  best.settle();
+}
+
+void differentiate_row(const Query& query, const double* upstream, const Tile& tile, const Matrix& out, int64_t row) {
+  const double* state = query.state.at<double>(row);
+  const double sharpness = tile.sharpness_of(row);
+  const Centre centre(state[kMax], sharpness);
+  const Vec constant = splat(sharpness * (upstream[kSum] + upstream[kCentred]));
+  const Vec per_d = splat(sharpness * kLn2 * upstream[kCentred]), per_e = splat(sharpness * 2 * upstream[kSquares]);
+  const Vec everywhere = splat(upstream[kTotal]);
+  alignas(64) float grad[kBlock];
+  for (int64_t column = 0; column < tile.width; column += kBlock) {
+    const Block block(tile, row, column);
+    for (int64_t i = 0; i < block.padded; i += kLanes) {
+      block.prefetch_next(i);
+      const Vec d = clamp_exponent(centre(block[i])), e = exp2(d);
+      store(grad + i, fma(e, fma(e, per_e, fma(d, per_d, constant)), everywhere));
+    }
+    for (int64_t pick = 0; pick < query.picks + query.top_k; ++pick) {
+      const int64_t id = pick < query.picks ? *query.ids.at<int64_t>(row, pick) : int64_t(state[kPicked + pick + query.top_k]);
+      if (const int64_t i = block.place_of(id); i >= 0) grad[i] += upstream[kPicked + pick];
+    }
+    block.chain(grad, out);
+  }
+}
+
+}  // namespace
+
+EXPORT void stats_fold(const Query* query, const Tile* tile) {
+  for_each_row(*tile, [&](int64_t row) { fold_row(*query, *tile, row); });
+}
+
+EXPORT void stats_gradient(const Query* query, const Matrix* upstream, const Tile* tile, const Matrix* out) {
+  for_each_row(*tile, [&](int64_t row) { differentiate_row(*query, upstream->at<double>(row), *tile, *out, row); });
+}
+
+}  // namespace ragged

@@ -1,0 +1,141 @@
+// Raw logits to y (see vocab/logits.py) and gradients back, a block at a time. Every option of a head is applied here.
+#pragma once
+
+#include <cmath>
+
+#include "functions.h"
+#include "runtime.h"
+
+namespace ragged {
+
+// A block stays in L1 between its passes. Blocks start at fixed columns, so a row's bits depend on that row alone.
+constexpr int64_t kBlock = 1024;
+// Loops take this many floats a turn, to hide the latency of their sums.
+constexpr int64_t kUnroll = 2, kStep = kUnroll * kLanes;
+
+struct Tile {
+  Matrix x, bias, mask;
+  const double* row_sharpness;  // null if all rows have `sharpness`
+  double sharpness, scale, softcap;  // no softcap is 0
+  DType rounding;
+  int64_t rows, width, start;
+
+  double sharpness_of(int64_t row) const { return row_sharpness ? row_sharpness[row] : sharpness; }
+};
+
+template <class Body>
+void for_each_row(const Tile& tile, Body body) {
+  constexpr int64_t kWorthAThread = 1 << 15;
+  parallel_for(tile.rows, ceil_div(kWorthAThread, tile.width + 1), [&](int64_t begin, int64_t end) {
+    const FlushSubnormals flush;
+    for (int64_t row = begin; row < end; ++row) body(row);
+  });
+}
+
+// Up to kBlock values of y from one row, padded with -inf to a multiple of kStep.
+class Block {
+ public:
+  const int64_t count, padded;
+  const float* y;
+
+  Block(const Tile& tile, int64_t row, int64_t column)
+      : count(std::min(kBlock, tile.width - column)), padded(round_up(count, kStep)), tile_(tile), row_(row), column_(column) {
+    element_size_ = tile.x.dtype == kFloat32 ? 4 : 2;
+    with_dtype(tile.x.dtype, [&](auto tag) { raw_ = reinterpret_cast<uintptr_t>(tile.x.at<decltype(tag)>(row, column)); });
+    const bool plain = !tile.bias.data && !tile.mask.data && !tile.softcap && tile.rounding == kFloat32;
+    const bool ready = tile.x.dtype == kFloat32 && tile.x.column_stride == 1 && count == padded;
+    y = plain && ready ? tile.x.at<float>(row, column) : transform();
+  }
+
+  INLINE Vec operator[](int64_t i) const { return load(y + i); }
+
+  // Where a token lies in this block, or -1.
+  int64_t place_of(int64_t id) const {
+    const int64_t first = tile_.start + column_;
+    return id >= first && id < first + count ? id - first : -1;
+  }
+  int64_t id_at(int64_t i) const { return tile_.start + column_ + i; }
+
+  // Called from the slow pass over this block, it hides the next one's trip from memory.
+  INLINE void prefetch_next(int64_t i) const { prefetch(raw_ + (kBlock + i) * element_size_); }
+
+  // Passes over NaN, which the sums catch.
+  float maximum() const {
+    Vec a = splat(-kInf), b = a, c = a, d = a;
+    const float *low = y, *high = y + padded / 2;
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= padded / 2; i += 2 * kLanes) {
+      a = max(load(low + i), a), b = max(load(low + i + kLanes), b);
+      c = max(load(high + i), c), d = max(load(high + i + kLanes), d);
+    }
+    if (i < padded / 2) a = max(load(low + i), a), c = max(load(high + i), c);
+    return max_lanes(max(max(a, b), max(c, d)));
+  }
+
+  // Writes the gradient of the raw logits, given that of y. `out` may be the raw logits' own memory.
+  void chain(const float* grad_y, const Matrix& out) const {
+    const float *values = y, scale = tile_.scale, inverse_cap = tile_.softcap ? 1 / tile_.softcap : 0;
+    if (!tile_.softcap)
+      return out.fill(row_, column_, count, [=](int64_t i) { return load(values + i) == -kInf ? Vec{} : load(grad_y + i); });
+    out.fill(row_, column_, count, [=](int64_t i) {
+      const Vec t = load(values + i) * inverse_cap;
+      return t == -kInf ? Vec{} : load(grad_y + i) * fma(-t, t, splat(1)) * scale;
+    });
+  }
+
+ private:
+  template <class Change>
+  INLINE void update(Change change) {
+    for (int64_t i = 0; i < count; i += kLanes) store(buffer_ + i, change(load(buffer_ + i)));
+  }
+
+  const float* transform() {
+    float* values = buffer_;
+    tile_.x.widen(row_, column_, count, values);
+    if (tile_.bias.data)
+      tile_.bias.each(0, column_, count, [=](int64_t i, Vec bias) { store(values + i, load(values + i) + bias); });
+    if (tile_.rounding != kFloat32)
+      with_dtype(tile_.rounding, [&](auto tag) {
+        update([](Vec v) {
+          decltype(tag) narrow[kLanes];
+          store(narrow, v);
+          return load(narrow);
+        });
+      });
+    if (const float cap = tile_.softcap, inner = cap ? tile_.scale / tile_.softcap : 0; cap)
+      update([=](Vec v) { return v == -kInf ? v : tanh(v * inner) * cap; });
+    if (tile_.mask.data) {
+      const bool* banned = tile_.mask.at<bool>(row_, column_);
+      const int64_t stride = tile_.mask.column_stride, whole = stride == 1 ? count / kLanes * kLanes : 0;
+      for (int64_t i = 0; i < whole; i += kLanes) store(values + i, load_flags(banned + i) ? splat(-kInf) : load(values + i));
+      for (int64_t i = whole; i < count; ++i) values[i] = banned[i * stride] ? -kInf : values[i];
+    }
+    std::fill(values + count, values + padded, -kInf);
+    return values;
+  }
+
+  const Tile& tile_;
+  const int64_t row_, column_;
+  uintptr_t raw_ = 0, element_size_;
+  alignas(64) float buffer_[kBlock];
+};
+
+// d of stats.py, in base 2. The subtraction comes first, so large logits lose no digits.
+struct Centre {
+  Vec maximum, factor;
+
+  Centre(double row_maximum, double sharpness)
+      : maximum(splat(row_maximum == -kInf ? 0 : row_maximum)), factor(splat(sharpness * kLog2E)) {}
+
+  INLINE Vec operator()(Vec y) const { return (y - maximum) * factor; }
+};
+
+// Raises a row's maximum to cover a block, and returns how far that moves d. An empty state need not move.
+inline double raise_maximum(double& maximum, float block_maximum, double sharpness) {
+  if (!(block_maximum > maximum)) return 0;
+  const double shift = maximum == -kInf ? 0 : (maximum - block_maximum) * sharpness;
+  maximum = block_maximum;
+  return shift;
+}
+
+}  // namespace ragged

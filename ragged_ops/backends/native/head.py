@@ -1,0 +1,150 @@
+"""The ops over the vocabulary on the SIMD kernels. The structures mirror csrc/tile.h and csrc/stats.cpp."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_double, c_int64, c_void_p
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ragged_ops.backends.native import library, matmul
+from ragged_ops.backends.native.backend import NativeBackend
+from ragged_ops.backends.native.library import ABSENT, DTYPES, Matrix, matrix
+from ragged_ops.modules.entropy import EntropyBase, EntropyRegistry
+from ragged_ops.modules.kl import KLBase, KLRegistry
+from ragged_ops.modules.logprob import LogProbBase, LogProbRegistry
+from ragged_ops.modules.unembed import UnembedBase, UnembedRegistry
+from ragged_ops.registry import BackendOptions
+from ragged_ops.vocab.logits import Logits, Rows
+from ragged_ops.vocab.stats import State, Stats
+from ragged_ops.vocab.tuned import TunedHead
+from ragged_ops.vocab.unembedded import Unembedded
+
+TILE_ROWS, TILE_WIDTH = 512, 4096
+"""8 MiB of logits, which stay in L3. The width is a multiple of kBlock, so tiling changes no bits."""
+
+
+class _Tile(ctypes.Structure):
+    _fields_ = (
+        *((name, Matrix) for name in ("x", "bias", "mask")),
+        ("row_sharpness", c_void_p),
+        *((name, c_double) for name in ("sharpness", "scale", "softcap")),
+        *((name, c_int64) for name in ("rounding", "rows", "width", "start")),
+    )
+
+
+class _Query(ctypes.Structure):
+    _fields_ = (
+        *((name, Matrix) for name in ("state", "ids", "pivot")),
+        *((name, c_int64) for name in ("picks", "top_k", "centred", "moments")),
+    )
+
+
+def _rows(rows: Rows | None) -> Matrix:
+    return ABSENT if rows is None else matrix(rows.table, rows.index)
+
+
+def _tile(logits: Logits) -> Any:
+    sharpness = logits.sharpness
+    per_row = sharpness.contiguous() if isinstance(sharpness, Tensor) else None
+    tile = _Tile(
+        _rows(logits.x),
+        ABSENT if logits.bias is None else matrix(logits.bias[None]),
+        _rows(logits.mask),
+        *((None, sharpness) if per_row is None else (per_row.data_ptr(), 0)),
+        logits.scale,
+        logits.softcap or 0,
+        DTYPES[logits.rounding or torch.float32],
+        logits.x.count,
+        logits.width,
+        logits.start,
+    )
+    tile.keep_alive = per_row
+    return byref(tile)
+
+
+def _state(state: State, tile: Logits) -> tuple[str, Any]:
+    """The prefix of the state's kernels, and their first argument."""
+    if isinstance(state, Stats):
+        pivot = ABSENT if state.pivot is None else matrix(state.pivot[:, None])
+        picks = 0 if state.ids is None else state.ids.shape[1]
+        query = _Query(matrix(state.data), matrix(state.ids), pivot, picks, state.top_k, state.centred, state.moments)
+        return "stats", byref(query)
+    if isinstance(state, Unembedded):
+        return "unembedded", byref(matrix(state.data[:, state.columns(tile)]))
+    return "divergence", byref(matrix(state.data))
+
+
+class MatmulOptions(BackendOptions):
+    matmul: Literal["auto", "native", "vendor"] = "auto"
+    """Whose matmul projects. "auto" is ours, unless `auto` chose the backend, the config does not ask for batch
+    invariance, and the vendor's is quicker on this CPU."""
+
+
+class NativeKernels(TunedHead, NativeBackend):
+    Options = MatmulOptions
+    options: MatmulOptions
+
+    @classmethod
+    def unsupported(cls, config: Any) -> list[str]:
+        reasons = super().unsupported(config)
+        if config.batch_invariant and config.backend_options.get("matmul") == "vendor":
+            reasons.append("is not batch-invariant with the vendor's matmul")
+        return reasons
+
+    def _vendor_projects(self, rows: int) -> bool:
+        if self.options.matmul != "auto":
+            return self.options.matmul == "vendor"
+        free = self.config.backend == "auto" and not self.config.batch_invariant
+        return free and rows >= matmul.VENDOR_FROM_ROWS and matmul.vendor_is_quicker()
+
+    def exact_dots(self, rows: int) -> bool:
+        return not self._vendor_projects(rows)
+
+    def fold(self, state: State, tiles: Sequence[Logits]) -> None:
+        name, first = _state(state, tiles[0])
+        getattr(library.load(), f"{name}_fold")(first, *map(_tile, tiles))
+
+    def gradient(self, state: State, upstream: Tensor, tiles: Sequence[Logits], outs: Sequence[Rows | None]) -> None:
+        name, first = _state(state, tiles[0])
+        upstream = upstream[:, state.columns(tiles[0])] if isinstance(state, Unembedded) else upstream.contiguous()
+        destinations = [byref(_rows(out)) for out in outs]
+        getattr(library.load(), f"{name}_gradient")(first, byref(matrix(upstream)), *map(_tile, tiles), *destinations)
+
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
+        (super().matmul if self._vendor_projects(min(a.shape)) else matmul.matmul)(a, b, out, accumulate)
+
+    def dots(self, hidden: Tensor, weight: Tensor, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+        matmul.dots(hidden, weight, rows, columns, out)
+
+    def tile_shape(self, sides: Sequence[Logits], backward: bool) -> tuple[int, int]:
+        rows = sides[0].x.count
+        if sides[0].weight is None and sides[-1].weight is None:
+            return rows, sides[0].width
+        if backward or self._vendor_projects(rows):  # these widen a tile's rows of the weight, or of its gradient
+            return TILE_ROWS, TILE_WIDTH
+        return TILE_ROWS, TILE_WIDTH * max(TILE_ROWS // max(rows, 1), 1)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return library.empty(shape, dtype)
+
+
+@UnembedRegistry.register
+class NativeUnembed(NativeKernels, UnembedBase):
+    """Logits from the SIMD kernels."""
+
+
+@LogProbRegistry.register
+class NativeLogProb(NativeKernels, LogProbBase):
+    """Log-probabilities from the SIMD kernels."""
+
+
+@EntropyRegistry.register
+class NativeEntropy(NativeKernels, EntropyBase):
+    """Entropies from the SIMD kernels."""
+
+
+@KLRegistry.register
+class NativeKL(NativeKernels, KLBase):
+    """Divergences from the SIMD kernels."""

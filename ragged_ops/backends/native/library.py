@@ -1,0 +1,85 @@
+"""Loads the kernels built for this CPU, and describes tensors to them. The types mirror csrc/runtime.h."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from ctypes import c_int64, c_size_t, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+LIBRARY_VARIABLE = "RAGGED_OPS_NATIVE_LIBRARY"
+"""Names a library to load instead of the installed one, such as a build with sanitizers."""
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+HUGE_PAGES_FROM = 4 << 20
+
+
+class Matrix(ctypes.Structure):
+    """Rows of a tensor. It holds only addresses: the caller keeps the tensors alive."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("index", c_void_p),
+        ("row_stride", c_int64),
+        ("column_stride", c_int64),
+        ("dtype", c_int64),
+    )
+
+
+ABSENT = Matrix()
+
+
+def matrix(table: Tensor | None, index: Tensor | None = None) -> Matrix:
+    """A two-dimensional tensor, or the rows of it that a contiguous int64 `index` names."""
+    if table is None:
+        return ABSENT
+    if not table.is_cpu or (index is not None and not (index.is_cpu and index.is_contiguous())):
+        raise RuntimeError("the native kernels take CPU tensors, and contiguous indices")
+    return Matrix(
+        table.data_ptr(), None if index is None else index.data_ptr(), *table.stride(), DTYPES.get(table.dtype, 0)
+    )
+
+
+def _instruction_set() -> str:
+    return {"AVX2": "avx2", "AVX512": "avx512"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
+
+
+def _path() -> Path | None:
+    if override := os.environ.get(LIBRARY_VARIABLE):
+        return Path(override)
+    # An editable install keeps the sources and the libraries in different folders of one package.
+    candidates = (Path(folder, f"kernels_{_instruction_set()}.so") for folder in sys.modules[__package__].__path__)
+    return next((path for path in candidates if path.exists()), None)
+
+
+@cache
+def load() -> ctypes.CDLL:
+    """The library, ready to call. Raises OSError with the reason if there is none."""
+    if (path := _path()) is None:
+        raise OSError("its kernels were not built: install GCC or Clang, then install ragged_ops again")
+    library, libtorch = ctypes.CDLL(str(path)), ctypes.CDLL(torch._C.__file__)
+    try:
+        pool = [ctypes.cast(libtorch[name], c_void_p) for name in ("torch_parallel_for", "torch_get_num_threads")]
+    except AttributeError as error:
+        raise OSError(f"torch {torch.__version__} does not lend its threads: 2.10 or later does") from error
+    library.set_threads((c_void_p * len(pool))(*pool))
+    return library
+
+
+def describe() -> dict[str, str | None]:
+    """Which build of the kernels this process uses."""
+    path = _path()
+    instruction_set = _instruction_set() if path is None else path.stem.removeprefix("kernels_")
+    return {"instruction_set": instruction_set, "path": None if path is None else str(path)}
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A tensor that a kernel is about to fill, on huge pages where the system offers them."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if tensor.nbytes >= HUGE_PAGES_FROM:
+        load().advise_huge_pages(c_size_t(tensor.data_ptr()), c_size_t(tensor.nbytes))
+    return tensor
