@@ -1,0 +1,85 @@
+"""Every case, on every backend that the registries hold."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ragged_ops.registry import registries
+from ragged_ops.testing.cases import CASES, Case
+from ragged_ops.testing.compare import check_invariance, check_values
+from ragged_ops.testing.inputs import draw_sample, require_device
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a check ended."""
+
+    op: str
+    backend: str
+    case: str
+    status: Literal["passed", "failed", "skipped"]
+    detail: str = ""
+    """The fault, or why the backend cannot run the case here."""
+
+    def __str__(self) -> str:
+        return f"{self.op} on {self.backend} ({self.case}): {self.detail or self.status}"
+
+
+@dataclass(frozen=True)
+class Check:
+    """One case on one backend. `str(check)` names it, as a test's id."""
+
+    op: str
+    backend: str
+    _case: Case
+    device: str = "cpu"
+    backend_options: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.op} on {self.backend} ({self._case.name})"
+
+    def run(self) -> Result:
+        """A backend that raises has failed: this does not raise."""
+        case, registry = self._case, registries()[self.op]
+        selection = {"backend": self.backend, "device": self.device, "backend_options": self.backend_options}
+        config = registry.config_class(**case.config_fields | selection, batch_invariant=case.invariance)
+        backend, name = registry.backends[self.backend], (self.op, self.backend, case.name)
+        if reasons := backend.unsupported(config) or backend.unavailable():
+            return Result(*name, "skipped", "; ".join(reasons))
+        sample = draw_sample(self.op, config, case.recipe)
+        try:
+            (check_invariance if case.invariance else check_values)(registry.build(config), sample)
+        except Exception as error:
+            return Result(*name, "failed", str(error) if isinstance(error, AssertionError) else f"raised {error!r}")
+        return Result(*name, "passed")
+
+
+def checks(
+    *ops: str, backend: str | None = None, device: str = "cpu", backend_options: dict[str, Any] | None = None
+) -> list[Check]:
+    """The checks of these ops, or of all: on one backend, or on each but `reference`."""
+    require_device(device)
+    selected = {op: registry.backends for op, registry in registries(*ops).items()}
+    if unknown := [op for op in ops if op not in CASES]:
+        raise ValueError(f"the kit has no cases for {unknown[0]!r}; it has them for: {', '.join(sorted(CASES))}")
+    valid = sorted({name for backends in selected.values() for name in backends})
+    if backend is not None and backend not in valid:
+        raise ValueError(f"unknown backend {backend!r}; valid backends: {', '.join(valid)}")
+    return [
+        Check(op, name, case, device, backend_options or {})
+        for op, backends in selected.items()
+        for name, module in backends.items()
+        if name == backend or (backend is None and name != "reference")
+        for case in CASES.get(op, [])
+        if module.batch_invariant or not case.invariance
+    ]
+
+
+def assert_conforms(
+    *ops: str, backend: str | None = None, device: str = "cpu", backend_options: dict[str, Any] | None = None
+) -> None:
+    """Run these `checks`. Raises AssertionError with every fault, or if nothing could run."""
+    results = [each.run() for each in checks(*ops, backend=backend, device=device, backend_options=backend_options)]
+    if failed := [result for result in results if result.status == "failed"]:
+        raise AssertionError("\n".join([f"{len(failed)} of {len(results)} checks failed:", *map(str, failed)]))
+    if not any(result.status == "passed" for result in results):
+        raise AssertionError(f"no check could run: {'; '.join(dict.fromkeys(result.detail for result in results))}")
