@@ -2,7 +2,7 @@
 
 import typer
 
-from ragged_ops.cli import check, inspect, score
+from ragged_ops.cli import bench, check, inspect, score
 from ragged_ops.cli.console import user_errors
 
 __all__ = ["main"]
@@ -14,6 +14,7 @@ COMMANDS = {
     "explain": inspect.explain,
     "schema": inspect.schema,
     "check": check.check,
+    "bench": bench.bench,
 }
 
 app = typer.Typer(
