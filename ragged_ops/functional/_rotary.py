@@ -7,6 +7,7 @@ from ragged_ops.batch import Integers
 from ragged_ops.checks import as_integers, require
 from ragged_ops.configs.rotary import RotaryConfig
 from ragged_ops.functional._traceable import traceable_module
+from ragged_ops.modules.rotary import RotaryBase
 
 
 def rotary(
@@ -33,7 +34,7 @@ def rotary(
         rotary_dim = _infer_rotary_dim(x, sin)
     elif cos.shape[-1] not in (rotary_dim // 2, rotary_dim):
         raise ValueError(f"tables for rotary_dim {rotary_dim} must be that wide or half; got {cos.shape[-1]}")
-    module = traceable_module(
+    module: RotaryBase = traceable_module(
         RotaryConfig,
         head_dim=x.shape[-1],
         rotary_dim=rotary_dim,
@@ -51,10 +52,9 @@ def rotary(
     cos, sin = (_for_each_token(x, table, "the tables" if positions is None else "positions") for table in (cos, sin))
 
     if x.ndim == 3:
-        out: Tensor = module.apply_tables([x], cos, sin)[0]
-        return out
+        return module.apply_tables([x], cos, sin)[0]
     is_view = 1 in x.shape[:2] or x.stride(0) == x.shape[1] * x.stride(1)
-    out = module.apply_tables([x.flatten(0, 1)], cos, sin)[0].unflatten(0, x.shape[:2])
+    out: Tensor = module.apply_tables([x.flatten(0, 1)], cos, sin)[0].unflatten(0, x.shape[:2])
     if not inplace:
         return out
     return x if is_view else x.copy_(out)

@@ -29,5 +29,9 @@ _pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
 def traceable_module(config_class: type[OpConfig], **fields: Any) -> Any:
     """The module for a config with these fields."""
     if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        # With dynamic shapes a size is a symbol, and a config needs its value.
+        fields = {name: guard_scalar(each) if isinstance(each, (int, float)) else each for name, each in fields.items()}
         return getattr(_Pinned, _pin(config_class, **fields))
     return cached_module(config_class, **fields)

@@ -73,7 +73,7 @@ class RotaryBase(ModuleBase[RotaryConfig], ABC):
         if not (positions.ndim == 1 or has_axes) or positions.shape[-1] not in (tokens, q.shape[0]):
             expected = f"[{tokens}] or [{axes}, {tokens}]" if axes else f"[{tokens}]"
             raise ValueError(f"positions must be {expected}, not {list(positions.shape)}")
-        positions = torch.atleast_2d(positions)[:, :tokens]
+        positions = (positions if has_axes else positions[None])[:, :tokens]
         require(positions >= 0, "positions must not be negative", positions)
         return positions
 

@@ -51,7 +51,7 @@ class RotaryKernel(RotaryBase):
         elif _are_disjoint(tensors):
             # Autograd hears first, so that a tensor which it refuses to see changed keeps its values.
             for x in tensors:
-                _RecordRotation.apply(x, *arguments)
+                _RecordRotation.apply(x, *arguments)  # type: ignore[no-untyped-call]
             _rotate_([x.detach() for x in tensors], *arguments)
         else:
             _overwrite(tensors, _OPS.rotate(tensors, *arguments))
@@ -68,16 +68,33 @@ def _kernel(backend: str) -> Any:
 def _rotate(
     tensors: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str
 ) -> list[Tensor]:
+    _check_operands(tensors, cos, sin)
     tensors = [x if x.stride(2) == 1 else x.contiguous() for x in tensors]
     return list(_kernel(backend)(tensors, cos.contiguous(), sin.contiguous(), interleaved, inverse, False))
 
 
 def _rotate_(tensors: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str) -> None:
+    _check_operands(tensors, cos, sin)
     if _are_disjoint(tensors):
         _kernel(backend)(tensors, cos.contiguous(), sin.contiguous(), interleaved, inverse, True)
         torch.autograd.graph.increment_version(tensors)  # a graph that saved the old values must notice
     else:
         _overwrite(tensors, _rotate(tensors, cos, sin, interleaved, inverse, backend))
+
+
+def _check_operands(tensors: list[Tensor], cos: Tensor, sin: Tensor) -> None:
+    """Kernels trust these, and anyone can reach them through `torch.ops`."""
+    (tokens, pairs), first = cos.shape, tensors[0]
+    width, wide = first.shape[2], torch.float64 if first.dtype == torch.float64 else torch.float32
+    if not (
+        len(tensors) <= 2
+        and (sin.shape, sin.dtype, cos.dtype, sin.device) == (cos.shape, wide, wide, cos.device)
+        and 2 * pairs <= width
+        and all(
+            (x.ndim, x.shape[::2], x.dtype, x.device) == (3, (tokens, width), first.dtype, cos.device) for x in tensors
+        )
+    ):
+        raise ValueError("rotate takes one or two like [tokens, heads, head_dim] tensors, and [tokens, pairs] tables")
 
 
 def _overwrite(tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:

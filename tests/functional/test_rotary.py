@@ -5,7 +5,7 @@ from ragged_ops import functional as F
 from ragged_ops.modules.rotary import RotaryRegistry
 
 backends = pytest.mark.parametrize(
-    "backend", [name for name in ("reference", "torch", "native") if name in RotaryRegistry.backends]
+    "backend", [name for name in ("reference", "torch", "native") if not RotaryRegistry.backends[name].unavailable()]
 )
 ANGLES = torch.arange(20.0)[:, None] * torch.tensor([1, 0.3, 0.1, 0.01])
 WIDTHS = {"half": ANGLES, "halves": ANGLES.repeat(1, 2), "neighbours": ANGLES.repeat_interleave(2, 1)}
@@ -83,5 +83,5 @@ def test_compiles(backend):
         half = F.rotary(x, ANGLES.cos(), ANGLES.sin(), positions, backend=backend)
         return F.rotary(half, angles.cos(), angles.sin(), positions, inplace=True, backend=backend)
 
-    got = torch.compile(twice, fullgraph=True, backend="aot_eager")(x, WIDTHS["halves"])
+    got = torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")(x, WIDTHS["halves"])
     torch.testing.assert_close(got, by_complex_numbers(x, 2 * positions))

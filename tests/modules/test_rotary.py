@@ -13,7 +13,7 @@ import ragged_ops as ro
 from ragged_ops.modules.rotary import RotaryRegistry
 
 Batch = ro.RaggedBatch.from_lengths
-BACKENDS = [name for name in ("reference", "torch", "native") if name in RotaryRegistry.backends]
+BACKENDS = [name for name in ("reference", "torch", "native") if not RotaryRegistry.backends[name].unavailable()]
 YARN = {"rope_type": "yarn", "factor": 64, "original_max_position_embeddings": 4096}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "original_max_position_embeddings": 4}
 both = [False, True]
@@ -251,3 +251,26 @@ for inplace in (False, True):
 assert not {"torch._dynamo", "triton"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("table", [torch.ones(2, 4), torch.ones(3, 5), torch.ones(3, 4).half()])
+def test_the_op_refuses_tables_that_a_kernel_would_overrun(table):
+    with pytest.raises(ValueError, match="tables"):
+        torch.ops.ragged_ops.rotate([torch.ones(3, 1, 8)], table, table, False, False, BACKENDS[-1])
+
+
+@pytest.mark.skipif("native" not in BACKENDS, reason="needs the native backend")
+@pytest.mark.parametrize("scaling", [YARN, DYNAMIC])
+@pytest.mark.parametrize("interleaved", both)
+def test_native_is_batch_invariant(scaling, interleaved):
+    torch.manual_seed(0)
+    module = ro.build(ro.RotaryConfig(head_dim=54, scaling=scaling, interleaved=interleaved, batch_invariant=True))
+    lengths, threads = [1, 701, 3, 950, 18] * 3, torch.get_num_threads()
+    x = torch.randn(sum(lengths), 3, 54)
+    alone = torch.cat([module(each, each, Batch([len(each)], offsets=[7]))[0] for each in x.split(lengths)])
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            assert torch.equal(module(x, x, Batch(lengths, offsets=[7] * len(lengths)))[0], alone)
+    finally:
+        torch.set_num_threads(threads)

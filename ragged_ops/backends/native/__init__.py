@@ -1,5 +1,5 @@
 """SIMD kernels in C++ for the CPU."""
 
-from ragged_ops.backends.native import head
+from ragged_ops.backends.native import head, rotary
 
-__all__ = ["head"]
+__all__ = ["head", "rotary"]

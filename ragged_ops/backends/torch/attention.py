@@ -95,9 +95,11 @@ class TorchAttention(TorchBackend, AttentionBase):
             # As rows of one matrix, the heads that share a KV head read it once.
             q, causal = q.reshape(sequences, k.shape[1], -1, q.shape[3]), False
         if not self.config.softcap:
-            grouped = q.shape[1] != k.shape[1]
+            if not q.is_cpu and q.shape[1] != k.shape[1]:
+                # Not every fused GPU kernel takes grouped heads, and the unfused one holds all the scores.
+                k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
             out = scaled_dot_product_attention(
-                q, k, v, visible, self.dropout, causal, scale=self.scale, enable_gqa=grouped
+                q, k, v, visible, self.dropout, causal, scale=self.scale, enable_gqa=True
             )
             return out.reshape(shape)
         wide = torch.promote_types(q.dtype, torch.float32)

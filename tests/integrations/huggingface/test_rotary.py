@@ -15,7 +15,7 @@ from ragged_ops.modules.rotary import RotaryRegistry
 
 transformers = pytest.importorskip("transformers")
 
-BACKENDS = [name for name in ("reference", "torch", "native") if name in RotaryRegistry.backends]
+BACKENDS = [name for name in ("reference", "torch", "native") if not RotaryRegistry.backends[name].unavailable()]
 TRAINED = {"original_max_position_embeddings": 64}
 FACTORS = {"short_factor": [1 + i / 7 for i in range(12)], "long_factor": [2.0 + i for i in range(12)]}
 SCALINGS = [
