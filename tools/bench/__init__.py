@@ -1,0 +1,1 @@
+"""Benchmarks against the peers: `make bench`. To add workloads, add a file to `workloads/`."""

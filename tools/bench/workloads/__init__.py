@@ -1,0 +1,1 @@
+"""Each file here adds workloads with `tools.bench.workload.add`."""
