@@ -118,7 +118,7 @@ def _has_varlen_kernel(q: Tensor) -> bool:
     )
 
 
-# The kernel's signature changed in the releases before 2.13.
+# The call above follows the signature of torch 2.13.
 _VARLEN_IS_BUILT = (
     torch.__version__ >= "2.13"
     and torch.version.cuda is not None
