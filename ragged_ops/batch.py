@@ -109,7 +109,7 @@ class RaggedBatch:
 
     @classmethod
     def from_position_ids(cls, position_ids: Integers, prompt_lens: Integers | None = None) -> "RaggedBatch":
-        """From `[tokens]` or `[rows, tokens]` positions. A sequence starts each row, and wherever they do not step by 1."""
+        """From `[tokens]` or `[rows, tokens]` positions. Each row starts a sequence, as does any step but +1."""
         positions = torch.atleast_2d(as_integers("position_ids", position_ids))
         if positions.ndim != 2:
             raise ValueError(f"position_ids must be [tokens] or [rows, tokens], not {list(positions.shape)}")
@@ -122,7 +122,7 @@ class RaggedBatch:
     def from_attention_mask(
         cls, attention_mask: Tensor, prompt_lens: Integers | None = None, offsets: Integers | None = None
     ) -> "RaggedBatch":
-        """From a `[batch, seq]` mask of ones, padded with zeros on either side. `pack` and `unpack` follow its layout."""
+        """From a `[batch, seq]` mask of ones, with zeros on either side. `pack` and `unpack` follow its layout."""
         mask = torch.as_tensor(attention_mask)
         if mask.ndim != 2:
             raise ValueError(f"attention_mask must be [batch, seq], not {list(mask.shape)}")
@@ -160,7 +160,8 @@ class RaggedBatch:
 
     def _counting_from(self, firsts: Tensor) -> Tensor:
         """For each token, its sequence's value in `firsts` plus its index in that sequence."""
-        return torch.arange(self.num_tokens, device=self.device) + (firsts - self.cu_seqlens[:-1])[self.sequence_ids]
+        shifts: Tensor = firsts - self.cu_seqlens[:-1]
+        return torch.arange(self.num_tokens, device=self.device) + shifts[self.sequence_ids]
 
     @_derived
     def cu_seqlens(self) -> Tensor:

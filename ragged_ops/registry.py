@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import torch
 from pydantic import ValidationError
@@ -161,7 +161,7 @@ class Registry(Generic[ModuleT]):
         if name in self._backends:
             raise ValueError(f"{self.op} already has a backend named {name!r}: {self._backends[name].__name__}")
         self._backends[name] = module
-        return module
+        return cast(ClassT, module)
 
     @property
     def backends(self) -> dict[str, type[ModuleT]]:

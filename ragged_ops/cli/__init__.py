@@ -1,5 +1,7 @@
 """The `ragged-ops` command. Each command imports torch in its own body, so that `--help` need not wait for it."""
 
+from collections.abc import Callable
+
 import typer
 
 from ragged_ops.cli import bench, check, inspect, score
@@ -7,7 +9,7 @@ from ragged_ops.cli.console import user_errors
 
 __all__ = ["main"]
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
     "list": inspect.list_backends,
     "info": inspect.info,

@@ -34,7 +34,7 @@ def check(
             rows.append([*key, *counts, "; ".join(reasons)])
         print_table(["op", "backend", "passed", "failed", "skipped", "why skipped"], rows)
         for result in failed:
-            stdout.print(result, style="red", soft_wrap=True)
+            stdout.print(str(result), style="red", soft_wrap=True)
     if failed:
         raise typer.Exit(1)
     if not any(result.status == "passed" for result in results):

@@ -21,10 +21,10 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         self.depth = self.values = 0
-        self.extents: dict[Node | None, tuple[int, int]] = {}
+        self.extents: dict[Node, tuple[int, int]] = {}
         """The height and the number of values of each finished node."""
 
-    def compose_node(self, parent: Node | None, index: Any) -> Node | None:
+    def compose_node(self, parent: Node | None, index: Any) -> Node:
         event, values_before = self.peek_event(), self.values  # type: ignore[no-untyped-call]
         height = values = 1
         if isinstance(event, yaml.AliasEvent) and event.anchor in self.anchors:
@@ -61,7 +61,7 @@ class _Loader(yaml.SafeLoader):
     def scan_to_next_token(self) -> None:
         # JSON may be indented with tabs, which PyYAML refuses even between brackets.
         super().scan_to_next_token()
-        while self.flow_level and self.peek() == "\t":  # type: ignore[no-untyped-call]
+        while self.flow_level and self.peek() == "\t":
             self.forward()
             super().scan_to_next_token()
 
@@ -70,7 +70,7 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), None)
 
 
-def _children(node: Node | None) -> list[Node]:
+def _children(node: Node) -> list[Node]:
     if isinstance(node, MappingNode):
         return [each for pair in node.value for each in pair]
     return node.value if isinstance(node, SequenceNode) else []
@@ -80,7 +80,7 @@ def parse(content: bytes) -> tuple[Any, Node | None]:
     """A document's data, and its tree for `line_of`."""
     loader = _Loader(content)
     root = loader.get_single_node()
-    return (None if root is None else loader.construct_document(root)), root  # type: ignore[no-untyped-call]
+    return (None if root is None else loader.construct_document(root)), root
 
 
 def line_of(node: Node | None, keys: Sequence[str | int]) -> int:

@@ -44,8 +44,9 @@ _CROWD: Settings = {"lengths": (35, 2, 0, 1, 18)}
 
 def _cases(label: str, base: Settings, alone: dict[str, Settings], together: dict[str, Settings]) -> list[Case]:
     cases = [Case(f"{label}{name}, float32", base | each) for name, each in (_BATCHES | alone).items()]
+    plain: Settings = {}
     for dtype in DTYPES:
-        for name, each in ({"plain": {}} | together).items():
+        for name, each in ({"plain": plain} | together).items():
             settings = base | each | {"dtype": dtype}
             cases.append(Case(f"{label}{name}, {dtype}", settings))
             if "kv_lengths" not in each and "prompt_lens" not in each:
@@ -102,7 +103,7 @@ def _head_cases(op: str, fused: bool) -> list[Case]:
             alone["q as logits"] = {"model_dim_q": None}
 
     everything = _merged(options) | {"padding": 2, "strides": "sliced"}
-    together = {
+    together: dict[str, Settings] = {
         "long rows": {"vocab_size": 4133} | ({"outputs": ("entropy",)} if op == "logprob" else {}),
         "every option": everything,
         # After a norm a logit is inexact, so that float32 and float64 may rightly round it different ways.

@@ -58,7 +58,8 @@ class Sample:
 
     def arguments(self, device: torch.device, order: Sequence[int] | None = None) -> dict[str, Any]:
         """The keyword arguments of a call: on everything, or on these sequences and no padding."""
-        recipe, arguments = self.recipe, dict(self.per_token)
+        recipe = self.recipe
+        arguments: dict[str, Any] = dict(self.per_token)
         layout = [recipe.lengths, recipe.prompt_lens, recipe.offsets, recipe.kv_lengths]
         if order is not None:
             for name, tensor in self.per_token.items():
