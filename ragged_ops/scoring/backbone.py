@@ -21,10 +21,19 @@ RECHECK_PAST = 512
 """Past this many tokens, a packed sequence that is the longest yet is also run alone, and compared."""
 
 
+def _keep_freed_memory() -> None:
+    """glibc gives freed memory back to the system beyond twice the largest block, under 32 MiB, that it has mapped.
+
+    Mapping one such block saves each layer from faulting its activations in afresh. Other allocators ignore it.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
+
+
 class Backbone:
     """Runs a model. Rows are the input of its output layer or, if `head` is None, its logits."""
 
     def __init__(self, model: Any, attention_settings: dict[str, Any]) -> None:
+        _keep_freed_memory()
         self.model = model
         self.attention = PackedAttention(model, attention_settings)
         config = model.config.get_text_config()
@@ -100,7 +109,8 @@ class Backbone:
         except (Unpackable, SelectionError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # whatever a model makes of a pack, its own forward remains
-            raise Unpackable(f"its forward fails on a pack ({type(error).__name__}: {error})") from error
+            cause = "makes its own attention mask" if "_Mask" in str(error) else f"fails on a pack ({error!r})"
+            raise Unpackable(f"it {cause}") from error
 
     def _check_packing(self) -> None:
         """Run a stranger and then two completions of one prompt, and compare the completions with their runs alone.
