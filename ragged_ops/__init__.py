@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ragged_ops import functional
+    from ragged_ops import functional, rl
     from ragged_ops.batch import RaggedBatch
     from ragged_ops.configs import (
         AttentionConfig,
@@ -33,6 +33,7 @@ __all__ = [
     "explain",
     "functional",
     "load_config",
+    "rl",
 ]
 
 # Names load on first use, so that the CLI's help need not wait for torch.

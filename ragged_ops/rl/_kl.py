@@ -1,0 +1,43 @@
+"""Estimators of KL(policy || reference) from the log-probs of sampled tokens."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ragged_ops import functional as F
+from ragged_ops.vocab.stats import state_dtype
+
+Kind = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "full"]
+MAX_GAP, MAX_PENALTY = 20, 10
+
+
+def _low_variance(log_ratio: Tensor) -> Tensor:
+    gap = -log_ratio.clamp(-MAX_GAP, MAX_GAP)
+    return (gap.expm1() - gap).clamp(0, MAX_PENALTY)
+
+
+_ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(("kl", "k1"), lambda log_ratio: log_ratio),
+    "abs": torch.abs,
+    **dict.fromkeys(("mse", "k2"), lambda log_ratio: log_ratio.square() / 2),
+    **dict.fromkeys(("low_var_kl", "k3"), _low_variance),
+}
+
+
+def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor, kind: Kind = "low_var_kl") -> Tensor:
+    """Each token's penalty, in float32 or wider. With r = `logprobs - ref_logprobs`:
+
+    `kl` or `k1` is r, `abs` is |r|, `mse` or `k2` is r^2 / 2, and `low_var_kl` or `k3` is e^-r + r - 1, with r clamped
+    to +-20 and the result to 10. `full` takes `[..., vocab]` logits or log-probs, and gives each row's exact KL.
+    """
+    if kind != "full" and kind not in _ESTIMATORS:
+        raise ValueError(f"kind must be one of {', '.join(_ESTIMATORS)} or full; got {kind!r}")
+    if logprobs.shape != ref_logprobs.shape:
+        raise ValueError(f"logprobs has shape {list(logprobs.shape)}, but ref_logprobs {list(ref_logprobs.shape)}")
+    if kind == "full":
+        return F.kl(logprobs, ref_logprobs)
+    wide = state_dtype(logprobs.device)  # k3 and its gradient are small differences of nearly equal numbers
+    penalty = _ESTIMATORS[kind](logprobs.to(wide) - ref_logprobs.to(wide))
+    return penalty.to(torch.promote_types(torch.result_type(logprobs, ref_logprobs), torch.float32))
