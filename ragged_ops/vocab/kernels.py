@@ -90,7 +90,7 @@ class Kernels:
         tile_rows, tile_width = self.tile_shape(sides, backward=True)
         buffers = [self._buffer(side, tile_rows, tile_width) for side in sides]
         for columns in spans(width, tile_width):
-            sums = [_column_sums(side, grad, columns) for side, grad in zip(sides, grads, strict=True)]
+            sums = [column_sums(side, grad, columns) for side, grad in zip(sides, grads, strict=True)]
             for block in spans(rows, tile_rows):
                 inputs = [self._gathered(side.select(block, columns)) for side in sides]
                 tiles = [self._projected(side, out) for side, out in zip(inputs, buffers, strict=True)]
@@ -106,9 +106,7 @@ class Kernels:
                 for side, tile, total in zip(inputs, tiles, sums, strict=True):
                     self._through_projection(side, tile.x.table, total, block)
             for grad, total in zip(grads, sums, strict=True):
-                for narrow, wide in ((grad.weight, total.weight), (grad.bias, total.bias)):
-                    if narrow is not None and wide is not None and narrow.dtype != wide.dtype:
-                        narrow[columns] = wide
+                grad.narrow(total, columns)
 
     def _through_projection(self, side: Logits, grad_logits: Tensor, sums: Gradients, block: slice) -> None:
         if side.weight is None:
@@ -142,7 +140,7 @@ class Kernels:
         return replace(side, x=Rows(out), weight=None)
 
 
-def _column_sums(side: Logits, grads: Gradients, columns: slice) -> Gradients:
+def column_sums(side: Logits, grads: Gradients, columns: slice) -> Gradients:
     """Zeroed accumulators for these columns: the gradients themselves, if they are wide enough."""
 
     def accumulator(grad: Tensor | None) -> Tensor | None:

@@ -124,3 +124,9 @@ class Gradients:
     @property
     def wanted(self) -> bool:
         return self.x is not None or self.weight is not None or self.bias is not None
+
+    def narrow(self, sums: "Gradients", columns: slice) -> None:
+        """Round these columns' finished accumulators into the weight's and the bias's gradients."""
+        for narrow, wide in ((self.weight, sums.weight), (self.bias, sums.bias)):
+            if narrow is not None and wide is not None and narrow.dtype != wide.dtype:
+                narrow[columns] = wide

@@ -110,9 +110,9 @@ class Stats(State):
         data[:, MAX] = maximum
         data[:, summed] += other[:, summed]
         if self.top_k:
-            self._keep_best(*self.lists(other)[1:])
+            self.keep_best(*self.lists(other)[1:])
 
-    def _keep_best(self, values: Tensor, ids: Tensor) -> None:
+    def keep_best(self, values: Tensor, ids: Tensor) -> None:
         _, best, best_ids = self.lists(self.data)
         ids, by_id = torch.cat([best_ids, ids.to(best.dtype)], 1).sort()
         values, order = torch.cat([best, values.to(best.dtype)], 1).gather(1, by_id).sort(descending=True, stable=True)
@@ -138,7 +138,7 @@ class Stats(State):
         if self.ids is not None:
             self.lists(part)[0].copy_(entries.pick(self.ids))
         if self.top_k:
-            replace(self, data=part)._keep_best(*entries.top(self.top_k))
+            replace(self, data=part).keep_best(*entries.top(self.top_k))
         self.merge(part, [entries.row_sharpness])
 
     def gradient(self, upstream: Tensor, sides: Sequence[Entries]) -> list[Tensor]:
