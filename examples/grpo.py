@@ -41,9 +41,9 @@ def train(steps=60):
     """Yields each step's mean reward."""
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2}
-    policy = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, **sizes))
+    policy = LlamaForCausalLM(LlamaConfig(vocab_size=VOCAB, initializer_range=0.1, **sizes))
     reference = copy.deepcopy(policy).requires_grad_(False)
-    optimizer = torch.optim.Adam(policy.parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
     groups = ro.RaggedBatch.from_lengths([GROUP] * len(PROMPTS))
     for _ in range(steps):
         tokens, candidates = sample(policy)

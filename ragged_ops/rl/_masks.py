@@ -7,7 +7,7 @@ from ragged_ops.checks import require
 
 
 def kept_entries(mask: Tensor | None, x: Tensor) -> Tensor:
-    """`mask` as bools of `x`'s shape. It must have every dimension of `x`, so that it cannot line up with a wrong one."""
+    """`mask` as bools of `x`'s shape. It must have every dimension of `x`, lest it line up with a wrong one."""
     if mask is None:
         return torch.ones_like(x, dtype=torch.bool)
     mask = torch.as_tensor(mask, device=x.device)
