@@ -1,11 +1,22 @@
-"""The modules behind the functions, built once for each set of arguments."""
+"""The modules behind the functions, built once for each set of arguments.
+
+Dynamo cannot trace the building of a module, nor call one that it got as a constant. So under `torch.compile` the
+module is built outside the trace and stored as an attribute, and only that attribute's name is the constant.
+"""
 
 from functools import lru_cache
 from typing import Any
 
+import torch
+
 from ragged_ops.configs.base import OpConfig
 from ragged_ops.registry import build
+from ragged_ops.vocab.autograd import concrete
 from ragged_ops.vocab.parallel import VocabShard
+
+
+class _Pinned:
+    """The modules that compiled graphs refer to."""
 
 
 @lru_cache(maxsize=256)
@@ -14,10 +25,20 @@ def _build(config_class: type[OpConfig], shard: VocabShard | None, **fields: Any
     return build(config) if shard is None else build(config, shard=shard)
 
 
-def cached_module(config_class: type[OpConfig], shard: VocabShard | None = None, **fields: Any) -> Any:
-    """The module for a config with these fields."""
-    return _build(config_class, shard, **fields)
+def _pin(config_class: type[OpConfig], shard: tuple[Any, ...] | None, **fields: Any) -> str:
+    module = _build(config_class, None if shard is None else VocabShard(*shard), **fields)
+    name = f"module_{id(module)}"
+    setattr(_Pinned, name, module)
+    return name
 
 
 # What `torch.compiler.assume_constant_result` does, without its import of Dynamo and, through that, of Triton.
-cached_module._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def cached_module(config_class: type[OpConfig], shard: VocabShard | None = None, **fields: Any) -> Any:
+    """The module for a config with these fields."""
+    if not torch.compiler.is_compiling():
+        return _build(config_class, shard, **fields)
+    constants = {name: concrete(value) for name, value in fields.items()}
+    return getattr(_Pinned, _pin(config_class, None if shard is None else concrete(shard.plain()), **constants))

@@ -1,7 +1,6 @@
 """The ops over the vocabulary, for rows whose targets are already aligned."""
 
 from collections.abc import Sequence
-from operator import index
 from typing import Any
 
 from torch import Tensor
@@ -23,9 +22,8 @@ def _module(
         raise ValueError(f"logits and hidden states must be floating-point, not {x.dtype}")
     if weight is not None and weight.ndim != 2:
         raise ValueError(f"weight must be [vocab, model_dim], not {list(weight.shape)}")
-    # `index` fixes a size that torch.compile would leave symbolic.
-    vocab_size = shard.vocab_size if shard else index(x.shape[-1] if weight is None else weight.shape[0])
-    model_dim = None if weight is None else index(weight.shape[1])
+    vocab_size = shard.vocab_size if shard else x.shape[-1] if weight is None else weight.shape[0]
+    model_dim = None if weight is None else weight.shape[1]
     dtype = x.dtype if weight is None or x.itemsize >= weight.itemsize else weight.dtype
     return cached_module(
         config_class, shard, vocab_size=vocab_size, model_dim=model_dim, dtype=dtype, device=x.device.type, **options
@@ -112,7 +110,7 @@ def _kl(
     **options: Any,
 ) -> Tensor:
     layout = RowLayout.every_row("p", p[0])
-    options["model_dim_q"] = None if q[1] is None else index(q[1].shape[-1])
+    options["model_dim_q"] = None if q[1] is None else q[1].shape[-1]
     module = _module(
         KLConfig, q[0] if p[1] is not None and q[0].itemsize > p[0].itemsize else p[0], p[1], shard, options
     )

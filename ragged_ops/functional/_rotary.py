@@ -6,7 +6,7 @@ from torch import Tensor
 from ragged_ops.batch import Integers
 from ragged_ops.checks import as_integers, require
 from ragged_ops.configs.rotary import RotaryConfig
-from ragged_ops.functional._traceable import traceable_module
+from ragged_ops.functional._cache import cached_module
 from ragged_ops.modules.rotary import RotaryBase
 
 
@@ -34,7 +34,7 @@ def rotary(
         rotary_dim = _infer_rotary_dim(x, sin)
     elif cos.shape[-1] not in (rotary_dim // 2, rotary_dim):
         raise ValueError(f"tables for rotary_dim {rotary_dim} must be that wide or half; got {cos.shape[-1]}")
-    module: RotaryBase = traceable_module(
+    module: RotaryBase = cached_module(
         RotaryConfig,
         head_dim=x.shape[-1],
         rotary_dim=rotary_dim,

@@ -50,6 +50,15 @@ def _is_untracked(job: Job) -> bool:
     return True
 
 
+def concrete(value: Any) -> Any:
+    """While compiling: a number, or nested tuples of them, with each symbol fixed to its present value."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    if isinstance(value, tuple):
+        return tuple(concrete(each) for each in value)
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
+
+
 def flatten(name: str, job: Job) -> tuple[str, list[float], list[Tensor | None]]:
     tensors: list[Tensor | None] = []
     temperatures = []
@@ -60,16 +69,13 @@ def flatten(name: str, job: Job) -> tuple[str, list[float], list[Tensor | None]]
         temperatures.append(1.0 if isinstance(side.temperature, Tensor) else side.temperature)
     support = (None, None, None) if job.support is None else (job.support.ids, job.support.offsets, job.support.index)
     tensors += [job.targets, job.score_ids, *support]
-    shard = job.shard
     spec = (
         name,
         tuple((side.scale, side.softcap, _ROUNDINGS.index(side.rounding)) for side in job.sides),
-        None
-        if shard is None
-        else (shard.sizes, shard.rank, shard.vocab_size, shard.group_name, shard.reduce_hidden_grad),
+        None if job.shard is None else job.shard.plain(),
         (job.kind, job.vocab_size, job.ignore_index, job.outputs, job.top_k, job.gather),
     )
-    return f"{spec}", temperatures, tensors
+    return f"{concrete(spec) if torch.compiler.is_compiling() else spec}", temperatures, tensors
 
 
 _parse = lru_cache(maxsize=256)(literal_eval)

@@ -48,6 +48,10 @@ class VocabShard:
             raise ValueError(f"shards of sizes {list(sizes)} cannot hold a vocabulary of {vocab_size}")
         return cls(sizes, group.rank(), vocab_size, group.group_name, reduce_hidden_grad)
 
+    def plain(self) -> tuple[tuple[int, ...], int, int, str, bool]:
+        """The constructor's arguments."""
+        return self.sizes, self.rank, self.vocab_size, self.group_name, self.reduce_hidden_grad
+
     @property
     def start(self) -> int:
         """The token id of this rank's first column."""

@@ -8,15 +8,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ragged_ops.backends.native import library, matmul
+from ragged_ops.backends.native import library, matmul, shortcut
 from ragged_ops.backends.native.backend import NativeBackend
 from ragged_ops.backends.native.library import ABSENT, DTYPES, Matrix, matrix
+from ragged_ops.batch import RaggedBatch
+from ragged_ops.configs.head import LogProbConfig
 from ragged_ops.modules.entropy import EntropyBase, EntropyRegistry
 from ragged_ops.modules.kl import KLBase, KLRegistry
 from ragged_ops.modules.logprob import LogProbBase, LogProbRegistry
 from ragged_ops.modules.unembed import UnembedBase, UnembedRegistry
 from ragged_ops.registry import BackendOptions
 from ragged_ops.vocab.logits import Logits, Rows
+from ragged_ops.vocab.parallel import VocabShard
+from ragged_ops.vocab.scores import TokenScores
 from ragged_ops.vocab.stats import State, Stats
 from ragged_ops.vocab.tuned import TunedHead
 from ragged_ops.vocab.unembedded import Unembedded
@@ -138,6 +142,15 @@ class NativeUnembed(NativeKernels, UnembedBase):
 @LogProbRegistry.register
 class NativeLogProb(NativeKernels, LogProbBase):
     """Log-probabilities from the SIMD kernels."""
+
+    def __init__(self, config: LogProbConfig, shard: VocabShard | None = None) -> None:
+        super().__init__(config, shard)
+        self._has_shortcut = shard is None and shortcut.suits(config)
+
+    def forward(self, x: Tensor, token_ids: Tensor, batch: RaggedBatch, *weights: Any, **options: Any) -> TokenScores:
+        plain = self._has_shortcut and not (weights or options or torch.compiler.is_compiling())
+        scores = shortcut.score(self.config, x, token_ids, batch) if plain else None
+        return scores or super().forward(x, token_ids, batch, *weights, **options)
 
 
 @EntropyRegistry.register

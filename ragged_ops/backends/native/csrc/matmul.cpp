@@ -14,12 +14,18 @@ namespace {
 constexpr int kRows = 6, kVectors = kRegisters / 8;  // the accumulators, which fill three quarters of the registers
 constexpr int64_t kPanel = kVectors * kLanes;        // the columns that they cover
 constexpr int64_t kDepth = 256;                      // the length of a chain; kRows of a then stay in L1
-constexpr int64_t kStripe = 192;                     // the columns of b packed at once, which stay in L2
+constexpr int64_t kStripe = 256;                     // the columns of b packed at once, which stay in L2
 
 // Memory that will be read soon, fetched a little on each step of the inner loop.
 struct Lookahead {
-  uintptr_t address = 0, pace = 0;
+  uintptr_t address = 0, pace = 0;  // off if the pace is 0
 };
+
+// Prefetches `count` elements, from `ahead` elements after `from`.
+template <class T>
+INLINE void prefetch_run(const T* from, int64_t ahead, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) prefetch(reinterpret_cast<uintptr_t>(from) + (ahead + i) * sizeof(T));
+}
 
 // out (+)= a @ panel, for Rows rows and one packed panel of [depth, kPanel].
 template <int Rows>
@@ -31,7 +37,7 @@ void multiply(const float* a, int64_t row_stride, int64_t depth_stride, const fl
   auto [address, pace] = lookahead;
 #pragma GCC unroll 4
   for (int64_t k = 0; k < depth; ++k, address += pace) {
-    prefetch(address);
+    if (pace) prefetch(address);
     Vec b[kVectors];
     for (int v = 0; v < kVectors; ++v) b[v] = load(panel + k * kPanel + v * kLanes);
     for (int row = 0; row < Rows; ++row) {
@@ -59,7 +65,7 @@ void transpose(const char* const (&from)[kLanes], int64_t depth, float* panel, L
   std::copy(from, from + kLanes, lines);
   auto [address, pace] = lookahead;
   for (int64_t k = 0; k < depth; k += 16 / sizeof(T)) {
-    for (int i = 0; i < kLanes / 4; ++i, address += pace) prefetch(address);
+    for (int i = 0; pace && i < kLanes / 4; ++i, address += pace) prefetch(address);
     Vec words[4];
     load_transposed(lines, k * sizeof(T), words);
     for (int j = 0; j < 4; ++j) {
@@ -96,6 +102,7 @@ void pack_rows(const Matrix& weight, int64_t first, int64_t count, int64_t k, in
 void pack_columns(const Matrix& b, int64_t first, int64_t count, int64_t k, int64_t depth, float* panels) {
   for (int64_t step = 0; step < depth; ++step) {
     auto put = [=](int64_t i, Vec v) { store(panels + (i / kPanel * kDepth + step) * kPanel + i % kPanel, v); };
+    with_dtype(b.dtype, [&](auto tag) { prefetch_run(b.at<decltype(tag)>(k + step, first), 6 * b.row_stride, count); });
     b.each(k + step, first, count, put);
     for (int64_t i = round_up(count, kLanes); i % kPanel; i += kLanes) put(i, Vec{});
   }
@@ -120,6 +127,7 @@ struct Product {
       const bool adjacent = row_stride == 1 && row + 8 <= rows;
       for (int64_t step = 0; step < steps; ++step) {
         const float* from = group + step * depth_stride;
+        prefetch_run(from, 4 * kRows, 1);
         if (adjacent) std::memcpy(gathered[step], from, sizeof gathered[step]);
         else for (int i = 0; i < height; ++i) gathered[step][i] = from[i * row_stride];
       }
@@ -151,8 +159,8 @@ struct Product {
     float* panels = packing_space();
     for (int64_t column = first_column; column < end_column; column += stripe) {
       const int64_t width = std::min(stripe, end_column - column);
-      Lookahead lookahead{reinterpret_cast<uintptr_t>(panels), 0};
-      if (transposed && weight.column_stride == 1) {  // spread the next stripe's rows over this stripe's prefetches
+      Lookahead lookahead;
+      if (transposed && weight.column_stride == 1 && groups <= 32) {  // the next stripe's rows, spread over this stripe
         const int64_t size = b.dtype == kFloat32 ? 4 : 2, bytes_a_step = kPanel * size;
         lookahead.address = reinterpret_cast<uintptr_t>(b.data) + (column + stripe) * weight.row_stride * size;
         lookahead.pace = ceil_div(bytes_a_step * 64, groups * 64 + bytes_a_step);
@@ -196,7 +204,7 @@ EXPORT void matmul(const void* arguments) {
 EXPORT void dots(const Matrix* hidden, const Matrix* weight, float* out, int64_t count, int64_t depth) {
   parallel_for(count, ceil_div(kWorthAThread / 8, depth), [&](int64_t begin, int64_t end) {
     float* panel = packing_space();
-    Lookahead none{reinterpret_cast<uintptr_t>(panel), 0};
+    Lookahead none;
     for (int64_t first = begin, run; first < end; first += run) {
       for (run = 1; run < kPanel && first + run < end && hidden->index[first + run] == hidden->index[first];) ++run;
       alignas(64) float sums[kPanel], row[kDepth];

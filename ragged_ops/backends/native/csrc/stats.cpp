@@ -144,6 +144,25 @@ EXPORT void stats_fold(const Query* query, const Tile* tile) {
   for_each_row(*tile, [&](int64_t row) { fold_row(*query, *tile, row); });
 }
 
+// The whole of a plain call, read-out included: see shortcut.py. Row rows[i] scores the token after it.
+// Returns 0, having computed nothing, if a target is ignored or is no token.
+EXPORT int score_plain(void* logits, const int64_t* token_ids, const int64_t* rows, int64_t* targets, float* logprobs,
+                       float* entropy, DType dtype, int64_t id_stride, int64_t count, int64_t vocab_size,
+                       int64_t ignore_index, double sharpness) {
+  for (int64_t i = 0; i < count; ++i) {
+    targets[i] = token_ids[(rows[i] + 1) * id_stride];
+    if (targets[i] < 0 || targets[i] >= vocab_size || targets[i] == ignore_index) return 0;
+  }
+  const Tile tile{{logits, rows, vocab_size, 1, dtype}, {}, {}, nullptr, sharpness, 1, 0, kFloat32, count, vocab_size, 0};
+  for_each_row(tile, [&](int64_t row) {
+    double state[kPicked + 1] = {-kInf};
+    fold_row({{state, nullptr, 0, 1, {}}, {targets, nullptr, 1, 1, {}}, {}, 1, 0, entropy != nullptr, false}, tile, row);
+    logprobs[row] = (state[kPicked] - state[kMax]) * sharpness - std::log(state[kSum]);
+    if (entropy) entropy[row] = std::log(state[kSum]) - state[kCentred] / state[kSum];
+  });
+  return 1;
+}
+
 EXPORT void stats_gradient(const Query* query, const Matrix* upstream, const Tile* tile, const Matrix* out) {
   for_each_row(*tile, [&](int64_t row) { differentiate_row(*query, upstream->at<double>(row), *tile, *out, row); });
 }

@@ -1,0 +1,61 @@
+"""Log-probs of plain logits in one native call: for a few short rows, the general path costs more than the work.
+
+It declines whatever is unusual or wrong, and the general path then gives the same bits, or the error.
+"""
+
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ragged_ops.backends.native import library
+from ragged_ops.batch import RaggedBatch
+from ragged_ops.configs.head import LogProbConfig
+from ragged_ops.vocab.scores import TokenScores
+
+
+def suits(config: LogProbConfig) -> bool:
+    plain = config.model_dim is None and config.softcap is None and config.logits_dtype == "float32"
+    return plain and not config.top_k and config.outputs in ((), ("entropy",))
+
+
+@cache
+def _kernel() -> Any:
+    kernel = library.load().score_plain
+    kernel.argtypes = [*[c_void_p] * 6, *[c_int64] * 5, c_double]
+    return kernel
+
+
+def score(config: LogProbConfig, logits: Tensor, token_ids: Tensor, batch: RaggedBatch) -> TokenScores | None:
+    if type(logits) is not Tensor or type(token_ids) is not Tensor or type(batch) is not RaggedBatch:
+        return None
+    if (logits.requires_grad and torch.is_grad_enabled()) or torch._C._get_tracing_state():
+        return None
+    shape, dtype, rows = logits.shape, library.DTYPES.get(logits.dtype), batch.scored_rows
+    if dtype is None or not (logits.is_cpu and token_ids.is_cpu and rows.is_cpu and logits.is_contiguous()):
+        return None
+    if len(shape) != 2 or shape[1] != config.vocab_size or token_ids.dtype != torch.int64 or token_ids.ndim != 1:
+        return None
+    if min(shape[0], token_ids.shape[0]) < batch.num_tokens:
+        return None
+    targets, logprobs = torch.empty_like(rows), torch.empty_like(rows, dtype=torch.float32)
+    entropy = torch.empty_like(logprobs) if config.outputs else None
+    done = _kernel()(
+        logits.data_ptr(),
+        token_ids.data_ptr(),
+        rows.data_ptr(),
+        targets.data_ptr(),
+        logprobs.data_ptr(),
+        None if entropy is None else entropy.data_ptr(),
+        dtype,
+        token_ids.stride(0),
+        batch.num_scored,
+        config.vocab_size,
+        config.ignore_index,
+        config.logit_scale / config.temperature,
+    )
+    if not done:
+        return None
+    return TokenScores(logprobs, entropy, targets=targets, ignore_index=config.ignore_index, batch=batch.scored)

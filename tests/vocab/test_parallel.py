@@ -1,0 +1,185 @@
+"""Sharded heads on real ranks, against the reference on the whole vocabulary."""
+
+import copy
+import itertools
+from contextlib import contextmanager
+from math import log
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.testing import assert_close
+
+import ragged_ops as ro
+from ragged_ops import functional as F
+from tests.ranks import run_ranks
+from tests.vocab.conftest import ON_CPU
+
+VOCAB, ROWS, DIM = 37, 6, 8
+OUTPUTS = ("entropy", "logsumexp", "argmax", "rank", "mean_logit", "log_sum_sq_probs")
+SPLITS = {2: [(19, 18), (0, 37), (24, 24)], 3: [(13, 12, 12), (30, 0, 7), (20, 20, 20)]}  # uneven, empty, padded
+
+
+@contextmanager
+def collectives():
+    """The name and size of each collective."""
+    calls = []
+
+    def spy(name, place):
+        real = getattr(dist, name)
+        record = lambda *args, **kwargs: calls.append((name, args[place].numel())) or real(*args, **kwargs)  # noqa: E731
+        return mock.patch.object(dist, name, record)
+
+    with spy("all_gather", 1), spy("all_reduce", 0):
+        yield calls
+
+
+def outcome(tensors, fused, targets, **options):
+    """Every output, and the gradients of a random mix of them."""
+    hidden, weight, bias, logits = leaves = [each.clone().requires_grad_() for each in tensors]
+    extras = {"outputs": OUTPUTS, "top_k": 4, "score_ids": torch.tensor([[36, -1, 0]] * ROWS)}
+    if fused:
+        scores = F.linear_logprobs(hidden, weight, targets, bias, **options, **extras)
+        kl = F.linear_kl(hidden, weight, hidden[:, :4], weight[:, 4:], bias_q=bias, softcap_q=3.0, **options)
+    else:
+        scores, kl = F.logprobs(logits, targets, **options, **extras), F.kl(logits, logits.flip(0), **options)
+    values = {name: each for name, each in vars(scores).items() if isinstance(each, torch.Tensor)} | {"kl": kl}
+    generator = torch.Generator().manual_seed(1)
+    outputs = [each for each in values.values() if each.requires_grad]
+    upstream = [torch.randn(each.shape, generator=generator) for each in outputs]
+    return values, torch.autograd.grad(outputs, leaves, upstream, materialize_grads=True)
+
+
+def own(tensor, shard, dim=0, fill=0.0):
+    padding = torch.full_like(tensor.narrow(dim, 0, 1), fill).repeat_interleave(sum(shard.sizes) - VOCAB, dim)
+    return torch.cat([tensor, padding], dim).narrow(dim, shard.start, shard.local_size)
+
+
+def sample():
+    torch.manual_seed(0)
+    return torch.randn(ROWS, DIM), torch.randn(VOCAB, DIM), torch.randn(VOCAB), torch.randn(ROWS, VOCAB)
+
+
+def check_every_option_equals_one_process(rank, world_size, backend):
+    hidden, weight, bias, logits = whole = sample()
+    targets = torch.tensor([0, 36, -100, 19, 18, 5])
+    options = {"temperature": torch.rand(ROWS) + 0.5, "logit_scale": 0.8, "softcap": 4.0}
+    options["mask"] = torch.rand(ROWS, VOCAB) < 0.2
+    support = torch.tensor([0, 1, 2, 36, 3, 6, 7, 8, 9, 19, 20, 30, 2, 4, 18, 31, 32, 33]), torch.arange(ROWS + 1) * 3
+    for sizes, fused, chosen in itertools.product(SPLITS[world_size], (0, 1), ({}, options, {"support": support})):
+        shard = ro.VocabShard.from_local(sizes[rank], vocab_size=VOCAB)
+        local = hidden, own(weight, shard, 0, torch.nan), own(bias, shard, 0, torch.nan), own(logits, shard, 1, 99)
+        values, grads = outcome(local, fused, targets, shard=shard, backend=backend, **chosen)
+        expected, (of_hidden, of_weight, of_bias, of_logits) = outcome(
+            whole, fused, targets, backend="reference", **chosen
+        )
+        assert_close(values, expected, atol=1e-5, rtol=1e-5)
+        expected = of_hidden, own(of_weight, shard), own(of_bias, shard), own(of_logits, shard, 1)
+        assert_close(grads, expected, atol=2e-5, rtol=1e-5)
+
+
+def check_known_values(rank, world_size, backend):
+    for sizes in ((3, 2, 0), (3, 3, 3)):
+        logits = torch.zeros(sizes[rank], requires_grad=True)
+        shard = ro.VocabShard.from_local(sizes[rank], vocab_size=5)
+        logprob = F.logprobs(logits, 0, shard=shard, backend=backend).logprobs
+        logprob.backward()
+        assert logprob.item() == pytest.approx(-1.609438)
+        assert not logits.grad[shard.num_tokens :].any()
+    pair = dist.new_group([0, 1])
+    if rank < 2:
+        logits = torch.tensor([[log(3), 0.0][rank]], requires_grad=True)
+        logprob = F.logprobs(logits, 0, shard=ro.VocabShard.from_local(1, pair), backend=backend).logprobs
+        logprob.backward()
+        assert [logprob.item(), logits.grad.item()] == pytest.approx([-0.287682, [0.25, -0.25][rank]], abs=1e-6)
+
+
+def check_collectives_are_few_whatever_the_data(rank, world_size, backend):
+    hidden, weight, *_ = sample()
+    hidden.requires_grad_()
+    for sizes, target, reduce in itertools.product(SPLITS[world_size], (1, -100), (True, False)):
+        shard = ro.VocabShard.from_local(sizes[rank], vocab_size=VOCAB, reduce_hidden_grad=reduce)
+        with collectives() as calls:
+            options = {"outputs": ("entropy",), "shard": shard, "backend": backend}
+            scores = F.linear_logprobs(hidden, own(weight, shard), [target] * ROWS, **options)
+            assert calls == [("all_gather", 8 * ROWS + 1)]
+            (scores.logprobs + scores.entropy).sum().backward()
+        assert [name for name, _ in calls[1:]] == ["all_reduce"] * reduce
+
+
+def check_bad_targets_raise_on_every_rank(rank, world_size, backend):
+    shard = ro.VocabShard.from_local(2)
+    for outputs in ((), ("rank",)):
+        for target, cause in ((99, "must lie"), (99 * (rank == 1), "must lie|another rank"), (rank, "the same rows")):
+            with pytest.raises(ValueError, match=cause):
+                F.logprobs(torch.zeros(1, 2), [target], outputs=outputs, shard=shard, backend=backend)
+
+
+def check_unembed(rank, world_size, backend):
+    hidden, weight, *_ = sample()
+    batch, config = ro.RaggedBatch([0, 2, 6]), ro.UnembedConfig(vocab_size=VOCAB, model_dim=DIM, backend=backend)
+    whole = [hidden.requires_grad_(), weight.requires_grad_()]
+    expected = hidden[[1, 5]] @ weight.T
+    of_hidden, of_weight = torch.autograd.grad(expected.square().sum(), whole)
+    for sizes in SPLITS[world_size]:
+        shard = ro.VocabShard.from_local(sizes[rank], vocab_size=VOCAB)
+        unembed, local = copy.deepcopy(ro.build(config, shard=shard)), own(weight, shard)
+        assert_close(unembed(hidden, local, batch), own(expected, shard, 1, -torch.inf))
+        gathered = unembed(hidden, local, batch, gather=True)
+        assert_close(gathered, expected)
+        grads = torch.autograd.grad(gathered.square().sum(), (hidden, local))
+        assert_close(grads, (of_hidden, own(of_weight, shard)), atol=1e-4, rtol=1e-5)
+
+
+def check_dtensors(rank, world_size, backend):
+    mesh, targets = init_device_mesh("cpu", (world_size,)), torch.arange(ROWS) * 7
+    hidden, weight, bias, logits = (each.requires_grad_() for each in sample())
+
+    def place(tensor, placement):
+        return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+
+    for op, inputs, placements in (
+        (lambda x, **options: F.logprobs(x, targets, **options), [logits], [Shard(1)]),
+        (lambda x, **options: F.logprobs(x, targets, **options), [logits], [Replicate()]),
+        (
+            lambda x, w, b, **options: F.linear_logprobs(x, w, targets, b, **options),
+            [hidden, weight, bias],
+            [Replicate(), Shard(0), Shard(0)],
+        ),
+    ):
+        placed = list(map(place, inputs, placements))
+        with collectives() as calls:
+            actual, expected = op(*placed, backend=backend).logprobs, op(*inputs, backend="reference").logprobs
+        assert calls in ([], [("all_gather", 8 * ROWS + 1)])
+        assert_close(actual, expected)
+        grads = [each.full_tensor() for each in torch.autograd.grad(actual.sum(), placed)]
+        assert_close(grads, torch.autograd.grad(expected.sum(), inputs))
+    for x, w in (
+        (hidden, place(weight, Shard(1))),
+        (place(hidden, Shard(0)), weight),
+        (hidden, place(weight, Partial())),
+    ):
+        with pytest.raises(ValueError, match="is a DTensor placed as"):
+            F.linear_logprobs(x, w, targets, backend=backend)
+
+
+def check_compiled(rank, world_size, backend):
+    shard, logits = ro.VocabShard.from_local(SPLITS[world_size][0][rank]), sample()[3]
+    entropy = torch.compile(lambda x: F.entropy(x, shard=shard, backend=backend), fullgraph=True, backend="aot_eager")
+    assert_close(entropy(own(logits, shard, 1)), F.entropy(logits, backend="reference"))
+
+
+def run_checks(rank, world_size):
+    for backend, (name, check) in itertools.product(ON_CPU[1:], list(globals().items())):
+        if name.startswith("check_"):
+            check(rank, world_size, backend)
+    with pytest.raises(ValueError, match="reference backend cannot run on a shard"):
+        F.entropy(torch.zeros(2), shard=ro.VocabShard.from_local(2), backend="reference")
+    return "passed"
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_on_real_ranks(world_size):
+    assert run_ranks(run_checks, world_size) == ["passed"] * world_size

@@ -1,0 +1,119 @@
+"""The modules inside the rest of PyTorch: copies, threads, autocast, checkpointing and compilation."""
+
+import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import ragged_ops as ro
+from ragged_ops import functional as F
+from ragged_ops.vocab import autograd
+from ragged_ops.vocab.job import Job
+from ragged_ops.vocab.logits import Logits, Rows
+
+IDS = torch.tensor([1, 2, -100, 4, 5, 6, 7])
+
+
+def inputs(seed=0, rows=7):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(size, 8, generator=generator, requires_grad=True) for size in (rows, 40)]
+
+
+class Head(torch.nn.Module):
+    """Every op over the vocabulary, in one loss."""
+
+    def __init__(self, backend):
+        super().__init__()
+        head = {"vocab_size": 40, "model_dim": 8, "softcap": 9, "norm": "rms", "backend": backend}
+        self.logprob = ro.build(ro.LogProbConfig(**head, outputs=("entropy", "rank"), top_k=2))
+        self.unembed, self.entropy = ro.build(ro.UnembedConfig(**head)), ro.build(ro.EntropyConfig(**head))
+        self.kl = ro.build(ro.KLConfig(**head, temperature_q=2))
+        self.batch = ro.RaggedBatch([0, 3, 3, 7])
+
+    def forward(self, hidden, weight):
+        scores = self.logprob(hidden, IDS, self.batch, weight, mask=[0], temperature=0.7)
+        parts = [scores.mean(), scores.entropy * scores.rank, scores.top_logprobs]
+        parts += [self.unembed(hidden, weight, self.batch), self.entropy(hidden, self.batch, weight)]
+        parts += [self.kl(hidden, hidden, self.batch, weight_p=weight, weight_q=weight, mask=[3])]
+        return sum(part.sum() for part in parts)
+
+
+def step(loss, seed=0, rows=7):
+    leaves = inputs(seed, rows)
+    value = loss(*leaves)
+    return value, *torch.autograd.grad(value, leaves)
+
+
+def same(actual, expected):
+    assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_modules_pickle_and_copy(backend, monkeypatch):
+    head = Head(backend)
+    expected, pickled = step(head), pickle.dumps(head)
+    same(step(copy.deepcopy(head)), expected)
+    for name in list(autograd.KERNELS):  # as in a fresh process
+        monkeypatch.delitem(autograd.KERNELS, name)
+    same(step(pickle.loads(pickled)), expected)
+
+
+def test_autocast_rounds_nothing(backend):
+    expected = step(Head(backend))
+    with torch.autocast("cpu", torch.bfloat16):
+        same(step(Head(backend)), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(backend, reentrant):
+    head, leaves = Head(backend), inputs()
+    checkpoint(head, *leaves, use_reentrant=reentrant).backward()
+    assert_close([each.grad for each in leaves], step(head)[1:])
+
+
+def test_calls_from_several_threads(tuned):
+    head = Head(tuned)
+    with ThreadPoolExecutor(4) as pool:
+        same(list(pool.map(lambda seed: step(head, seed), range(16))), [step(head, seed) for seed in range(16)])
+
+
+def test_modules_compile_whole(tuned):
+    torch.compiler.reset()
+    compiler = "inductor" if tuned == "native" else "aot_eager"
+    assert_close(step(torch.compile(Head(tuned), fullgraph=True, backend=compiler)), step(Head(tuned)))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_functions_compile_whole(tuned, dynamic):
+    def loss(hidden, weight, temperature):
+        targets, options = torch.arange(len(hidden)), {"temperature": temperature, "backend": tuned}
+        logits = F.unembed(hidden, weight, **options)
+        fused = F.linear_logprobs(hidden, weight, targets, outputs=("entropy",), softcap=5.0, **options)
+        return F.logprobs(logits, targets, **options).sum() + (fused.entropy + F.kl(logits, -logits, **options)).sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    for rows, temperature in ((5, 0.7), (9, 1.3)):
+        actual, expected = (step(lambda *x, f=f, t=temperature: f(*x, t), rows=rows) for f in (compiled, loss))
+        assert_close(actual, expected)
+
+
+def test_a_compiled_call_still_checks_its_targets(tuned):
+    compiled = torch.compile(lambda x, y: F.logprobs(x, y, backend=tuned).logprobs, fullgraph=True, backend="aot_eager")
+    with pytest.raises(ValueError, match="targets must lie"):
+        compiled(torch.zeros(1, 4), torch.tensor([4]))
+
+
+@pytest.mark.parametrize("kind", ["scores", "kl", "unembed"])
+def test_operators_pass_opcheck(tuned, kind):
+    hidden, weight = (each.detach() for each in inputs())
+    sides = (Logits(Rows(hidden), weight),) * (2 if kind == "kl" else 1)
+    job = Job(kind, sides, 40, targets=IDS if kind == "scores" else None)
+    arguments = autograd.flatten(Head(tuned).logprob._kernels_name, job)
+    data = torch.ops.ragged_ops.vocab_forward(*arguments)
+    torch.library.opcheck(torch.ops.ragged_ops.vocab_forward, arguments)
+    wanted = [True, True, False] * len(sides)
+    torch.library.opcheck(torch.ops.ragged_ops.vocab_backward, (*arguments, data, torch.ones_like(data), wanted))
