@@ -46,7 +46,7 @@ def scripts(tmp_path):
     """The scripts folder of a new environment that sees our packages, but not the editable install of the checkout."""
     venv.create(tmp_path / "venv", symlinks=True)
     (site,) = (tmp_path / "venv").glob("lib/python*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
     return tmp_path / "venv/bin"
 
 
