@@ -7,13 +7,25 @@ export PATH := $(BIN):$(PATH)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find ragged_ops -path '*/csrc*')
 
-.PHONY: demo test lint bench catalogue pins
+.PHONY: demo test sanitize lint bench catalogue pins
 
 demo: $(VENV)/.with-score
 	$(BIN)/ragged-ops score examples/generations.jsonl --model $(DEMO_MODEL) $(ARGS)
 
 test: $(VENV)/.with-dev
 	$(BIN)/pytest $(ARGS)
+
+# The kernel tests under AddressSanitizer and UBSan (Linux, GCC). Python is not built with them, so they are preloaded.
+SANITIZED ?= baseline lanes16 $(if $(filter x86_64,$(shell uname -m)),avx2)
+sanitize: $(VENV)/.with-dev
+	cmake -S . -B build/sanitize -DRAGGED_OPS_SANITIZE=ON -DRAGGED_OPS_LANES16=ON
+	cmake --build build/sanitize --parallel 2 --target $(SANITIZED)
+	set -e; for build in $(SANITIZED); do \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 RAGGED_OPS_NATIVE_LIBRARY=build/sanitize/kernels_$$build.so \
+	  $(BIN)/pytest -q --capture=sys -k "native and not compile" tests/backends/native/test_kernels.py \
+	    tests/vocab/test_values.py tests/vocab/test_gradients.py tests/functional tests/testing; \
+	done
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check

@@ -1,4 +1,4 @@
-"""Logits that exist, in PyTorch: a dense tile, or the ragged entries of a support. The states' formulas run on either."""
+"""Logits that exist: a dense tile, or the ragged entries of a support. The states' formulas run on either."""
 
 from abc import ABC, abstractmethod
 from math import inf

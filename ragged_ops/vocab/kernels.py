@@ -65,7 +65,7 @@ class Kernels:
         return torch.empty(shape, dtype=dtype, device=device)
 
     def may_wait(self, tensor: Tensor) -> bool:
-        """Whether reading values on the host is free. If so ignored rows are dropped; if not, `Logits.live` marks them."""
+        """Whether the host may read values. If so ignored rows are dropped; if not, `Logits.live` marks them."""
         return tensor.is_cpu
 
     def reduce(self, state: State, sides: Sequence[Logits]) -> None:

@@ -30,7 +30,7 @@ class Rows:
         *sizes, width = table.shape
         if table.is_contiguous() or table.ndim == 1 or not table.numel():
             return Rows(table.view(table.shape[:-1].numel(), width), self.index)
-        # A slice such as logits[:, :-1] has no single row stride, but each row starts at a multiple of the strides' gcd.
+        # A slice like logits[:, :-1] has no one row stride, but each row starts at a multiple of the strides' gcd.
         axes = [(size, stride) for size, stride in zip(sizes, table.stride(), strict=False) if size > 1]
         step = gcd(*(stride for _, stride in axes)) or 1
         starts = torch.zeros(1, dtype=torch.int64, device=table.device)
@@ -79,7 +79,7 @@ class Logits:
     start: int = 0
     """The token id of the first column."""
     live: Tensor | None = None
-    """False for each ignored row that is still here, because dropping it would make a GPU wait. It counts as all -inf."""
+    """False for each ignored row that is still here, as dropping it would make a GPU wait. It counts as -inf."""
 
     @property
     def width(self) -> int:

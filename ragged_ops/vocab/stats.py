@@ -35,7 +35,7 @@ def state_dtype(device: torch.device) -> torch.dtype:
 
 
 def recentre(old: Tensor, new: Tensor, sharpness: float | Tensor) -> Tensor:
-    """How far d moves when a row's maximum goes from `old` to `new`. An empty state's sums are 0, so it need not move."""
+    """How far d moves when a row's maximum goes from `old` to `new`. An empty state, whose sums are 0, stays."""
     return ((old - new) * sharpness).nan_to_num(0, 0, 0)
 
 
@@ -60,7 +60,7 @@ class State(ABC):
 
 @dataclass(slots=True)
 class Stats(State):
-    """The state of log-prob, entropy and everything that shares their pass. A column not asked for may hold anything."""
+    """The state of log-prob, entropy and all that shares their pass. A column not asked for may hold anything."""
 
     ids: Tensor | None = None
     """`[rows, picks]` tokens whose y is wanted, the target first. A negative id is no token."""
