@@ -114,13 +114,18 @@ def test_a_sequence_gives_the_same_bits_in_any_batch(op, backend, data):
     check(op, backend, data, invariance=True)
 
 
-@pytest.mark.parametrize(("op", "backend"), [each for each in BACKENDS if each[0] == "logprob"])
-@pytest.mark.parametrize("model_dim", [None, 24])
-def test_the_contract_holds_at_a_real_vocabulary(op, backend, model_dim):
-    fields = {"vocab_size": 151_936, "model_dim": model_dim, "outputs": get_args(Output), "top_k": 20}
-    cases = [Case("values", fields | {"lengths": (3, 2)})]
-    if (op, backend) in INVARIANT:
-        cases.append(Case("invariance", fields | {"lengths": (70, 2, 9)}, invariance=True))
-    for case in cases:
-        result = Check(op, backend, case).run()
+LARGE = {
+    "real vocabulary": {"vocab_size": 151_936, "lengths": (3, 2, 4)},
+    "real vocabulary, fused": {"vocab_size": 151_936, "model_dim": 24, "lengths": (18, 2, 3)},
+    "real width": {"vocab_size": 700, "model_dim": 3584, "lengths": (70, 2, 9), "dtype": "bfloat16"},
+    "many rows": {"vocab_size": 300, "model_dim": 20, "lengths": (1500, 2, 700), "bias": True, "ignored": 7},
+}
+
+
+@pytest.mark.parametrize("backend", [name for op, name in BACKENDS if op == "logprob"])
+@pytest.mark.parametrize("size", LARGE)
+def test_the_contract_holds_at_sizes_past_the_kit(backend, size):
+    fields = LARGE[size] | {"outputs": get_args(Output), "top_k": 20}
+    for invariance in {False, ("logprob", backend) in INVARIANT}:
+        result = Check("logprob", backend, Case(size, fields, invariance)).run()
         assert result.status == "passed", result
