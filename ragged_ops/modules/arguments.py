@@ -81,7 +81,7 @@ class RowLayout:
             return None
         banned = mask if isinstance(mask, Tensor) else torch.tensor(list(mask))
         if banned.dtype != torch.bool:
-            if banned.ndim != 1 or (isinstance(mask, Tensor) and len(banned) == vocab_size):
+            if banned.ndim != 1 or len(banned) == vocab_size:  # 0s and 1s would be misread as ids
                 raise ValueError(f"a mask over the vocabulary must be bool (True = banned), not {banned.dtype}")
             ids = as_integers("mask", banned)
             require((ids >= 0) & (ids < vocab_size), f"the ids in mask must lie in [0, {vocab_size})", ids)

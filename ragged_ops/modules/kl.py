@@ -39,7 +39,7 @@ class KLBase(HeadBase[KLConfig]):
         mask: Mask | None = None,
         support: SupportArgument | None = None,
     ) -> Tensor:
-        """`[rows]` divergences. `mask` and `support` apply to both sides, as does `temperature` unless q has its own."""
+        """`[rows]` divergences. `mask` and `support` apply to both sides, and `temperature` unless q has its own."""
         layout = RowLayout.of_batch("x_p", x_p, batch, self.config.rows)
         p, q = (x_p, (weight_p, bias_p, gamma_p, beta_p)), (x_q, (weight_q, bias_q, gamma_q, beta_q))
         return self._divergence(layout, p, q, temperature, temperature_q, mask, support)

@@ -35,7 +35,8 @@ def run(kernels: Kernels, name: str, job: Job) -> Tensor:
         tensor.view_as(tensor) if tensor is not None and any(tensor is other for other in tensors[:place]) else tensor
         for place, tensor in enumerate(tensors)
     ]
-    data: Tensor = _Pass.apply(spec, temperatures, *tensors)
+    # Unembed's backward does not read its result, which the caller may then edit or free.
+    data: Tensor = _Pass.apply(spec, temperatures, job.kind != "unembed", *tensors)
     return data
 
 
@@ -148,11 +149,10 @@ for _name, _schema, _real, _fake in (
 
 class _Pass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, spec: str, temperatures: list[float], *tensors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, spec: str, temperatures: list[float], keep: bool, *tensors: Tensor | None) -> Tensor:
         data: Tensor = torch.ops.ragged_ops.vocab_forward(spec, temperatures, list(tensors))
         ctx.spec, ctx.temperatures = spec, temperatures
-        # Unembed's backward does not read its result, which the caller may then edit or free.
-        ctx.save_for_backward(None if "'unembed'," in spec else data, *tensors)
+        ctx.save_for_backward(data if keep else None, *tensors)
         return data
 
     @staticmethod
@@ -160,8 +160,8 @@ class _Pass(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True is not supported here: backend='reference' has higher derivatives")
         data, *tensors = ctx.saved_tensors
-        needs = ctx.needs_input_grad[2:]
+        needs = ctx.needs_input_grad[3:]
         wanted = _differentiable(needs, len(ctx.temperatures))
         data = upstream if data is None else data
         grads = iter(torch.ops.ragged_ops.vocab_backward(ctx.spec, ctx.temperatures, tensors, data, upstream, wanted))
-        return (None, None, *[next(grads) if needed else None for needed in needs])
+        return (None, None, None, *[next(grads) if needed else None for needed in needs])

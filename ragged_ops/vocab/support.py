@@ -85,7 +85,7 @@ class Kept(Entries):
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         wanted = torch.arange(len(ids), device=ids.device)[:, None] * self.vocab_size + ids
         places = torch.searchsorted(self.keys, wanted.contiguous()).clamp(max=len(self.keys) - 1)
-        return places, (self.keys[places] == wanted) & (ids >= 0) & self.ours[places]
+        return places, (self.keys[places] == wanted) & (ids >= 0) & (ids < self.vocab_size) & self.ours[places]
 
     def pick(self, ids: Tensor) -> Tensor:
         places, found = self.find(ids)

@@ -24,11 +24,11 @@ class TunedHead(Kernels):
         super().__init__(*arguments, **keywords)
         selection = self.config.model_dump_json(include={"backend", "backend_options", "batch_invariant"})
         self._kernels_name = f"{type(self).__module__}.{type(self).__qualname__}{selection}"
-        KERNELS.setdefault(self._kernels_name, self)
+        KERNELS[self._kernels_name] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[misc]
-        KERNELS.setdefault(self._kernels_name, self)
+        KERNELS[self._kernels_name] = self
 
     def compute_scores(self, job: Job) -> dict[str, Tensor]:
         return read_scores(run(self, self._kernels_name, job), job)

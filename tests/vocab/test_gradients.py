@@ -138,3 +138,10 @@ def test_the_path_that_never_waits_for_the_host_agrees(monkeypatch, support, dty
     expected = run()
     monkeypatch.setattr(Kernels, "may_wait", lambda self, tensor: False)
     assert_close(run(), expected)
+
+
+def test_the_ids_of_an_ignored_row_reach_no_other(backend):
+    logits = torch.zeros(2, 3, requires_grad=True)
+    scores = F.logprobs(logits, [-100, 0], score_ids=[[4], [-1]], support=([0, 1], [0, 0, 2]), backend=backend)
+    scores.score_logprobs.sum().backward()
+    assert not logits.grad.any()

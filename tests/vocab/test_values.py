@@ -196,6 +196,7 @@ def test_a_bad_support_is_refused(score, support, cause):
     ("options", "cause"),
     [
         ({"mask": torch.tensor([0, 1])}, "must be bool"),
+        ({"mask": [0, 1]}, "must be bool"),
         ({"mask": [2]}, "ids in mask"),
         ({"mask": torch.tensor([True])}, "cover the vocabulary"),
         ({"score_ids": [2]}, "score_ids must lie"),
