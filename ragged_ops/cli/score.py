@@ -1,14 +1,16 @@
 """The command that scores a file of generations."""
 
+import logging
 import math
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ragged_ops.cli.console import stderr, stdout
+from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset
+from ragged_ops.scoring.records import Record, scores_of
 
 ERRORS_SHOWN = 5
 
@@ -18,10 +20,14 @@ def _option(*names: str, help: str, **settings: Any) -> Any:
 
 
 def score(
-    file: Annotated[Path, typer.Argument(help="A JSONL file of records.", show_default=False)],
+    file: InputFile,
     model: Annotated[str, _option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
-    output: Annotated[Path | None, _option("--output", "-o", help="Write here, not to standard output.")] = None,
+    output: Annotated[Path | None, _option("--output", "-o", help="A .jsonl or .parquet file. Default: print.")] = None,
     overwrite: Annotated[bool, _option("--overwrite", help="Replace the output if it exists.")] = False,
+    resume: Annotated[bool, _option("--resume", help="Go on with the output of a job that was stopped.")] = False,
+    format: Format = None,
+    preset: Preset = None,
+    field: FieldPaths = None,
     config: Annotated[Path | None, _option(help="A config file; its logprob and attention sections apply.")] = None,
     backend: Annotated[str | None, _option(help="The log-prob backend. Default: the best that fits.")] = None,
     temperature: Annotated[float | None, _option(help="Divides the logits. Default: 1.")] = None,
@@ -35,79 +41,114 @@ def score(
     trust_remote_code: Annotated[bool, _option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Add log-probs and entropies to each record. Exits with 1 if a record could not be scored."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    from ragged_ops.scoring.files import check_output, count_records, read_records, writing
+    from ragged_ops.scoring import job, ranks
+    from ragged_ops.scoring.fields import Fields
+    from ragged_ops.scoring.files import STANDARD_INPUT, format_of, read_records
+    from ragged_ops.scoring.output import choose_output
 
     if temperature is not None and not 0 < temperature < math.inf:
         raise ValueError(f"temperature must be positive and finite; got {temperature}")
-    with file.open("rb") as source:
-        check_output(output, source, overwrite)
-        scorer = _load_scorer(
-            model,
-            config=config,
-            backend=backend,
-            temperature=temperature,
-            dtype=dtype,
-            device=device,
-            max_batch_tokens=max_batch_tokens,
-            reorder_window=reorder_window,
-            max_length=max_length,
-            sliding_windows=sliding_windows,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-        )
-        summary = Summary()
-        # Records that go to the terminal show the progress themselves, and would break up a bar.
-        hidden = not stderr.is_terminal or (output is None and stdout.is_terminal)
-        columns = ("scoring", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        progress = Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=hidden)
-        with writing(output) as write, progress:
-            task = progress.add_task("", total=None if hidden else count_records(source))
-            for record in scorer.score(read_records(source)):
+    fields, format = Fields.parse(preset, field), format_of(file, format)
+    options = {
+        "config": config,
+        "backend": backend,
+        "temperature": temperature,
+        "dtype": dtype,
+        "device": ranks.own_device(device),
+        "max_batch_tokens": max_batch_tokens,
+        "reorder_window": reorder_window,
+        "max_length": max_length,
+        "sliding_windows": sliding_windows,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+    }
+    if ranks.world()[0]:
+        return ranks.serve(_load_scorer(model, options, quiet=True))
+
+    # All that can be refused without the model is refused before the wait for it.
+    target = choose_output(output, file, format, overwrite, resume)
+    is_stream = file == STANDARD_INPUT or file.is_fifo() or file.is_char_device()
+    total = None if is_stream else sum(1 for _ in read_records(file, format, fields.columns))
+    source = job.describe_input(None if is_stream else file)
+    settings = {"preset": preset, "fields": fields.paths, "max_length": max_length, "sliding_windows": sliding_windows}
+    target.check({"input": source, "options": settings})
+    scorer = _load_scorer(model, options)
+
+    def describe_job() -> Record:
+        return {
+            "model_name": str(Path(model).resolve()) if Path(model).is_dir() else model,
+            "input": source,
+            "model": job.describe_model(scorer.model, scorer.tokenizer),
+            "options": settings | scorer.config.model_dump(mode="json", exclude={"device"}),
+        }
+
+    entries, summary = read_records(file, format, fields.columns), Summary()
+    with ranks.dealing(scorer), target.open(describe_job, entries, summary.add) as write:
+        summary.start()
+        with _progress(to_terminal=output is None and stdout.is_terminal) as progress:
+            task = progress.add_task("", total=total, completed=summary.kept)
+            for record in scorer.score(entries, preset=preset, fields=fields.paths):
                 write(record)
                 summary.add(record)
                 progress.advance(task)
-    stderr.print(summary.report(scorer.backend), soft_wrap=True)
+    stderr.print(summary.report(scorer.backend, ranks.world()[1]), soft_wrap=True)
     if summary.failed:
         raise typer.Exit(1)
 
 
-def _load_scorer(model: str, **options: Any) -> Any:
+def _load_scorer(model: str, options: dict[str, Any], quiet: bool = False) -> Any:
+    """`quiet` is for the ranks that would only repeat what the first one says."""
     from ragged_ops.scoring import Scorer
 
-    if not stderr.is_terminal:
+    if quiet or not stderr.is_terminal:
         from transformers.utils.logging import disable_progress_bar
 
         disable_progress_bar()
-    return Scorer.from_pretrained(model, **options)
+    logger = logging.getLogger("ragged_ops.scoring")
+    logger.disabled = quiet
+    try:
+        return Scorer.from_pretrained(model, **options)
+    finally:
+        logger.disabled = False
 
 
-@dataclass
+def _progress(to_terminal: bool) -> Any:
+    """Records that go to the terminal show the progress themselves, and would break up a bar."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = ("scoring", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    hidden = to_terminal or not stderr.is_terminal
+    return Progress(*columns, console=stderr, transient=True, redirect_stdout=False, disable=hidden)
+
+
 class Summary:
-    """Totals over the records written so far."""
+    """Totals over the records of the output."""
 
-    scored: int = 0
-    failed: int = 0
-    tokens: int = 0
-    logprob: float = 0.0
-    errors: list[str] = field(default_factory=list)
-    started: float = field(default_factory=time.perf_counter)
+    def __init__(self) -> None:
+        self.records = self.kept = self.failed = self.tokens = 0
+        self.logprob = self.started = 0.0
+        self.errors: list[str] = []
 
-    def add(self, record: dict[str, Any]) -> None:
-        if scores := record["scores"]:
-            self.scored += 1
+    def start(self) -> None:
+        """The records so far are those of an earlier run."""
+        self.kept, self.started = self.records, time.perf_counter()
+
+    def add(self, record: Record) -> None:
+        self.records += 1
+        for scores in filter(None, scores_of(record)):
             self.tokens += scores["num_tokens"]
-            self.logprob += scores["logprob"]
-        else:
+            self.logprob += -math.inf if scores["logprob"] is None else scores["logprob"]
+        if None in scores_of(record):
             self.failed += 1
             self.errors = [*self.errors, record["error"]][:ERRORS_SHOWN]
 
-    def report(self, backend: str) -> str:
-        seconds = time.perf_counter() - self.started
-        mean = f"; mean log-prob {self.logprob / self.tokens:.3f}" if self.tokens else ""
-        done = f"scored {self.scored:,} of {self.scored + self.failed:,} records ({self.tokens:,} tokens)"
-        lines = [f"{done} in {seconds:.1f} s on the {backend} backend{mean}", *self.errors]
+    def report(self, backend: str, ranks: int) -> str:
+        line = f"scored {self.records - self.failed:,} of {self.records:,} records ({self.tokens:,} tokens)"
+        line += f" in {time.perf_counter() - self.started:.1f} s on the {backend} backend"
+        line += f", on {ranks} ranks" if ranks > 1 else ""
+        line += f"; mean log-prob {self.logprob / self.tokens:.3f}" if self.tokens else ""
+        line += f"; resumed after record {self.kept:,}" if self.kept else ""
+        lines = [line, *self.errors]
         if self.failed > len(self.errors):
             lines.append(f'and {self.failed - len(self.errors):,} more, each with its "error" in the output')
         return "\n".join(lines)

@@ -1,85 +1,60 @@
-"""Reading and writing files of records."""
+"""A file's name -> its records, each with its place in the file."""
 
-import json
-import math
-import os
+import gzip
+import io
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from ragged_ops.scoring.records import Entry, Record, RecordError
+from ragged_ops.scoring.formats import csv, json
+from ragged_ops.scoring.presets import COLUMNS
+from ragged_ops.scoring.records import Entry
+
+STANDARD_INPUT = Path("-")
+FORMATS = ("jsonl", "json", "csv", "tsv", "parquet")
+OTHER_NAMES = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet"}
+UNREAD = ("xlsx", "xls", "ods", "zip", "tar", "zst", "bz2", "xz", "arrow", "feather", "pkl", "pickle", "pt", "npy")
+GZIP_MAGIC = b"\x1f\x8b"
 
 
-def read_records(file: BinaryIO) -> Iterator[Entry]:
-    """The records of a JSONL file. A line that cannot be read is an entry too, with its text and an error."""
-    for number, line in enumerate(file, 1):
-        place = f"line {number}"
+def format_of(path: Path, given: str | None = None) -> str:
+    """The format that is given, or that the name ends in. Any other name is taken for JSON Lines."""
+    if given is not None and given not in FORMATS:
+        raise ValueError(f"unknown format {given!r}; valid formats: {', '.join(FORMATS)}")
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix[1:]
+    if given is None and ending in UNREAD:
+        raise ValueError(f"{path}: .{ending} is not a format of records; valid formats: {', '.join(FORMATS)}")
+    return given or (ending if ending in FORMATS else OTHER_NAMES.get(ending, "jsonl"))
+
+
+def read_records(path: Path, format: str | None = None, columns: Collection[str] = COLUMNS) -> Iterator[Entry]:
+    """Lazily. A record that cannot be read is an entry too, with an error; a fault of the whole file raises.
+
+    A table's header is the line that names some of `columns`.
+    """
+    format = format_of(path, format)
+    with nullcontext(sys.stdin.buffer) if path == STANDARD_INPUT else path.open("rb") as file:
         try:
-            if text := line.decode("utf-8-sig").strip():
-                yield Entry.of(place, json.loads(text))
-        except (ValueError, RecursionError) as error:
-            kept = {"input": line.decode(errors="backslashreplace").strip()}
-            yield Entry(place, kept, RecordError(_why_unreadable(error)))
+            yield from _read(file, format, columns)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"{path}: the gzip data is damaged or cut short: {error}") from error
+        except ValueError as error:
+            raise ValueError(f"{'standard input' if path == STANDARD_INPUT else path}: {error}") from error
 
 
-def count_records(file: BinaryIO) -> int | None:
-    """How many records `read_records` will find, or None if the file can be read only once."""
-    if not file.seekable():
-        return None
-    count = sum(not line.isspace() for line in file)
-    file.seek(0)
-    return count
+def _read(file: Any, format: str, columns: Collection[str]) -> Iterator[Entry]:
+    file = file if hasattr(file, "peek") else io.BufferedReader(file)
+    if file.peek(2).startswith(GZIP_MAGIC):
+        file = gzip.GzipFile(fileobj=file)
+    if format == "parquet":
+        from ragged_ops.scoring.formats import parquet
 
-
-def _why_unreadable(error: Exception) -> str:
-    if isinstance(error, UnicodeDecodeError):
-        return "not UTF-8 text"
-    if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON: {error.msg} (column {error.colno})"
-    return f"not readable as JSON: {error}"
-
-
-def check_output(output: Path | None, source: BinaryIO, overwrite: bool) -> None:
-    """Refuse an output that would destroy something, or that has nowhere to go."""
-    if output is None:
+        yield from parquet.read(file)
         return
-    if output.is_dir():
-        raise ValueError(f"the output {output} is a directory")
-    if not output.parent.is_dir():
-        raise ValueError(f"the output's directory {output.parent} does not exist")
-    if output.is_file():
-        if os.path.samestat(output.stat(), os.fstat(source.fileno())):
-            raise ValueError(f"the output {output} is the input; choose another name")
-        if not overwrite:
-            raise ValueError(f"{output} already exists; pass --overwrite to replace it")
-
-
-@contextmanager
-def writing(output: Path | None) -> Iterator[Callable[[Record], None]]:
-    """A function that writes one record as a line of strict JSON, to `output` or standard output."""
-    with nullcontext(sys.stdout.buffer) if output is None else output.open("wb") as file:
-
-        def write(record: Record) -> None:
-            # Half of a surrogate pair has no UTF-8, and its backslash escape is the JSON for it.
-            file.write(f"{strict_json(record)}\n".encode(errors="backslashreplace"))
-            file.flush()
-
-        yield write
-
-
-def strict_json(value: Any) -> str:
-    """JSON has no infinity or NaN: they are written as null."""
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
-    except ValueError:
-        return json.dumps(_finite(value), ensure_ascii=False, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    # Bytes that are not UTF-8 are let through, so that the error can name their line. A cell keeps its line breaks.
+    is_table = format in ("csv", "tsv")
+    with io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="" if is_table else None) as text:
+        yield from csv.read(text, "," if format == "csv" else "\t", columns) if is_table else json.read(text)

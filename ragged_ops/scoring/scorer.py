@@ -13,9 +13,10 @@ from ragged_ops.batch import RaggedBatch
 from ragged_ops.configs import AttentionConfig, LogProbConfig, OpConfig, OpsConfig, load_config
 from ragged_ops.registry import build
 from ragged_ops.scoring.backbone import Backbone
+from ragged_ops.scoring.fields import Fields
 from ragged_ops.scoring.loading import load_model, load_tokenizer
 from ragged_ops.scoring.packs import Pack, make_packs, sliding_windows
-from ragged_ops.scoring.records import Entry, Record, RecordError
+from ragged_ops.scoring.records import Entry, Record, RecordError, entries_of
 from ragged_ops.scoring.tokens import Encoder, Tokens
 
 MAX_WINDOW_TOKENS = 1 << 20
@@ -69,6 +70,7 @@ class Scorer:
         self._max_batch_tokens, self._reorder_window, self._slide = max_batch_tokens, reorder_window, sliding_windows
         ops = _ops(config)
         self._encode = Encoder(tokenizer)
+        self._map: Callable[..., Iterator[Any]] = map  # runs the packs; under torchrun, on all the ranks
         self._backbone = Backbone(model, ops.attention.model_dump(include=set(SELECTING)) if ops.attention else {})
         self._max_length = min(self._backbone.context_length, max_length or math.inf)
         embedded = getattr(model.get_input_embeddings(), "num_embeddings", self._backbone.vocab_size)
@@ -108,9 +110,21 @@ class Scorer:
         config: LogProbConfig = self._logprob.config
         return config
 
-    def score(self, records: Iterable[Mapping[str, Any] | Entry]) -> Iterator[Record]:
-        """Each record with its `scores`, lazily and in order. A bad record gets None, and an `error`."""
-        for result in self._run(records, self._score_rows):
+    def score(
+        self,
+        records: Iterable[Mapping[str, Any] | Entry],
+        *,
+        preset: str | None = None,
+        fields: Mapping[str, str] | None = None,
+    ) -> Iterator[Record]:
+        """Each record with its `scores`, lazily and in order. A bad record gets None, and an `error`.
+
+        `preset` names the tool that saved the records, and `fields` gives paths, such as `{"completion": "a.b"}`.
+        """
+        return Fields(preset, fields).apply(self._score, entries_of(records))
+
+    def _score(self, entries: Iterable[Entry]) -> Iterator[Record]:
+        for result in self._run(entries, self._score_rows):
             if not result.error and result.columns and result.columns["token_logprobs"].isnan().any():
                 result.error = RecordError(f"the model's logits are NaN in {self.config.dtype}")
             yield result.entry.failed(result.error) if result.error else result.entry.scored(self._scores(result))
@@ -154,11 +168,9 @@ class Scorer:
             self._backbone.say(f"the model overrides the config's {section} section: {'; '.join(differences)}.")
 
     def _run(self, records: Iterable[Any], finish: Callable[[Tensor, Tensor], Columns]) -> Iterator[Result]:
-        if isinstance(records, Mapping | str):
-            raise TypeError("expected an iterable of records; put a single record in a list")
         window, tokens = [], 0
-        for number, record in enumerate(records, 1):
-            window.append(self._prepare(record if isinstance(record, Entry) else Entry.of(f"record {number}", record)))
+        for entry in entries_of(records):
+            window.append(self._prepare(entry))
             tokens += len(window[-1].tokens.ids)
             if len(window) >= self._reorder_window or tokens >= MAX_WINDOW_TOKENS:
                 yield from self._run_window(window, finish)
@@ -190,7 +202,8 @@ class Scorer:
     def _run_window(self, window: list[Result], finish: Callable[[Tensor, Tensor], Columns]) -> Iterator[Result]:
         """Run packs in the order that their records are due, and yield each record as soon as it is whole."""
         pieces = [piece for result in window for piece in result.pieces]
-        packs = iter(make_packs(pieces, self._max_batch_tokens, self._backbone.packed_length))
+        packs = make_packs(pieces, self._max_batch_tokens, self._backbone.packed_length)
+        finished = self._map(lambda pack: self._run_pack(pack, finish), packs)
         done: dict[int, Columns | RecordError] = {}
         first = 0
         window.reverse()
@@ -198,7 +211,7 @@ class Scorer:
             result = window.pop()  # so that its columns live no longer than the caller wants them
             members = range(first, first + len(result.pieces))
             while any(member not in done for member in members):
-                done |= self._run_pack(next(packs), finish)
+                done |= next(finished)
             outcomes = [done.pop(member) for member in members]
             parts = [outcome for outcome in outcomes if isinstance(outcome, dict)]
             result.error = next((each for each in outcomes if isinstance(each, RecordError)), result.error)

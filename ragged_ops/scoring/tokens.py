@@ -1,14 +1,33 @@
 """Record -> tokens: the ids that the model reads, and which of them are scored."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from functools import partial
+from itertools import compress
+from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any
 
 from ragged_ops.scoring.records import RecordError
 
-SHAPES = "prompt_ids and completion_ids, prompt and completion, messages, or text"
+SHAPES = "prompt_ids and completion_ids, token_ids and loss_mask, prompt and completion, messages, or text"
+PREFERENCE = (
+    ("prompt_ids", "completion_ids"),
+    ("token_ids", "loss_mask"),
+    ("token_ids", "prompt_length"),
+    ("prompt", "completion_ids"),
+    ("prompt", "completion"),
+    ("messages",),
+    ("text",),
+)
+"""The sets of fields that make a sequence. Ids come first: text does not always encode to what was sampled."""
+MAX_TEXT = 4_000_000
+MAX_TURNS = 500
+"""Each turn's place is found by encoding all that comes before it."""
+IGNORED_LABEL = -100
+LOWEST_LOGPROB = -9999
+"""What OpenAI's API and vLLM write for -inf."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,25 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def shape_of(record: Mapping[str, Any]) -> tuple[str, ...] | None:
+    """The fields from which a record's tokens come."""
+    return next((shape for shape in PREFERENCE if all(record.get(name) is not None for name in shape)), None)
+
+
+def sampler_logprobs(record: Mapping[str, Any], tokens: Tokens) -> list[float]:
+    """The record's own `logprobs`, one for each scored token. Null, as strict JSON writes -inf, is read as that."""
+    if record.get("logprobs") is None:
+        raise RecordError("there are no logprobs; name their field with --field logprobs=PATH")
+    values = _list(record, "logprobs", "numbers")
+    if len(values) != len(tokens.scored):
+        by_position = _by_position(record, "logprobs", len(tokens.ids), len(tokens.scored))
+        values = [by_position[position] for position in tokens.scored]
+    for value in values:
+        if value is not None and (isinstance(value, bool) or not isinstance(value, Real)):
+            raise RecordError(f"logprobs must hold numbers, not {brief(value)}")
+    return [-math.inf if value is None or value <= LOWEST_LOGPROB else float(value) for value in values]
+
+
 class Encoder:
     """Turns records into tokens. Without a tokenizer it takes only records that give ids."""
 
@@ -36,51 +74,88 @@ class Encoder:
         self._opening = [] if tokenizer is None else _opening_tokens(tokenizer)
 
     def __call__(self, record: Mapping[str, Any]) -> Tokens:
-        given = {name for name, value in record.items() if value is not None}
-        if {"prompt_ids", "completion_ids"} <= given:
+        shape = shape_of(record)
+        if shape is None:
+            given = sorted(str(name) for name, value in record.items() if value is not None)
+            raise RecordError(f"expected {SHAPES}; found {brief(given) if given else 'no values'}")
+        if shape[0] == "token_ids":
+            return _unpadded(record)
+        if shape[0] == "prompt_ids":
             prompt = _ids(record, "prompt_ids")
-            return _completion(prompt + _ids(record, "completion_ids"), len(prompt))
-        if {"prompt", "completion"} <= given:
-            return self._pair(record["prompt"], record["completion"], record.get("tools"))
-        if "messages" in given:
-            *prompt_turns, last = _messages("messages", record["messages"])
-            if last["role"] != "assistant" or not prompt_turns:
-                raise RecordError("messages must end with an assistant's turn that follows some other turn")
-            return self._pair(prompt_turns, [last], record.get("tools"))
-        if "text" in given:
+            if (stated := _count(record, "prompt_length")) not in (None, len(prompt)):
+                raise RecordError(f"the prompt had {stated} tokens, but {len(prompt)} ids are given for it")
+            return _masked(record, _completion(prompt + _ids(record, "completion_ids"), len(prompt)))
+        if shape[-1] != "completion_ids" and record.get("loss_mask") is not None:
+            raise RecordError("a loss mask needs token ids: text may not encode to the tokens that it was made for")
+        tokens = self._from_text(record, shape, self._opening if record.get("add_bos", True) else [])
+        stated = _count(record, "prompt_length")
+        differs = stated is not None and tokens.scored and max(stated, 1) != tokens.scored[0]
+        flags = (*tokens.flags, "retokenized", *(["prompt_length_differs"] if differs else []))
+        return _masked(record, Tokens(tokens.ids, tokens.scored, flags))
+
+    def _from_text(self, record: Mapping[str, Any], shape: tuple[str, ...], opening: list[int]) -> Tokens:
+        encode, tools = partial(self._encode, opening=opening), record.get("tools")
+        if shape == ("text",):
             if not isinstance(record["text"], str):
                 raise RecordError(f"text must be a string, not {brief(record['text'])}")
-            ids = self._encode(record["text"])
-            return Tokens(ids, range(max(len(self._opening), 1), len(ids)))
-        raise RecordError(f"expected {SHAPES}; found {brief(sorted(map(str, given))) if given else 'no values'}")
-
-    def _pair(self, prompt: Any, completion: Any, tools: Any) -> Tokens:
-        if isinstance(prompt, str):
-            if not isinstance(completion, str):
-                raise RecordError(f"prompt is text, so completion must be text too, not {brief(completion)}")
-            return self._joined(prompt, prompt + completion)
-        turns = _messages("prompt", prompt)
+            ids = encode(record["text"])
+            return Tokens(ids, range(max(len(opening), 1), len(ids)))
+        if shape == ("messages",):
+            return self._conversation(_messages("messages", record["messages"]), 1, tools, encode)
+        prompt, completion = record["prompt"], record[shape[1]]
+        if shape[1] == "completion_ids":
+            ids = encode(self._prompt_text(prompt, tools))
+            return _completion(ids + _ids(record, "completion_ids"), len(ids))
         if isinstance(completion, str):
-            continued = turns[-1]["role"] == "assistant"
-            text = self._render(turns, tools, add_generation_prompt=not continued, continue_final_message=continued)
-            return self._joined(text, text + completion)
-        whole = self._render(turns + _messages("completion", completion), tools)
-        return self._joined(self._render(turns, tools, add_generation_prompt=True), whole)
+            # The text is encoded whole, as the model would meet it, so a token may span the prompt's end.
+            text = self._prompt_text(prompt, tools)
+            ids = encode(text + completion)
+            return _completion(ids, *_boundary(encode(text), ids))
+        return self._conversation(*_joined_turns(prompt, completion), tools, encode)
 
-    def _joined(self, prompt: str, whole: str) -> Tokens:
-        """The text is encoded whole, as the model would meet it, so a token may span the prompt's end."""
-        prompt_ids, ids = self._encode(prompt), self._encode(whole)
-        start = common_prefix(prompt_ids, ids)
-        return _completion(ids, start, ("boundary_merged",) if start < len(prompt_ids) else ())
+    def _prompt_text(self, prompt: Any, tools: Any) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        turns = _messages("prompt", prompt)
+        continued = turns[-1]["role"] == "assistant"
+        return self._render(turns, tools, add_generation_prompt=not continued, continue_final_message=continued)
 
-    def _encode(self, text: str) -> list[int]:
+    def _conversation(self, turns: list[Any], first: int, tools: Any, encode: Callable[[str], list[int]]) -> Tokens:
+        """Scores what the template writes for each of the assistant's turns, from `turns[first]` on."""
+        own = [index for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
+        if not own:
+            raise RecordError("there is nothing to score: no assistant's turn follows some other turn")
+        if len(own) > MAX_TURNS:
+            raise RecordError(f"a conversation may have at most {MAX_TURNS} turns of the assistant; give token ids")
+        whole = self._render(turns[: own[-1] + 1], tools)
+        ids, scored, flags = encode(whole), set[int](), set[str]()
+        for index in own:
+            before, end = self._render(turns[:index], tools, add_generation_prompt=True), len(ids)
+            if index != own[-1]:
+                through = self._render(turns[: index + 1], tools)
+                if not whole.startswith(through):  # some templates close a whole conversation with an EOS
+                    through = through.removesuffix(self.tokenizer.eos_token or "")
+                if not (whole.startswith(before) and whole.startswith(through)):
+                    raise RecordError(
+                        f"the chat template rewrites turn {index + 1} once others follow it, so no one sequence holds "
+                        "what the model wrote: give token ids, or each turn as a prompt and a completion"
+                    )
+                end = common_prefix(encode(through), ids)
+            start, merged = _boundary(encode(before), ids)
+            scored.update(range(max(start, 1), end))
+            flags.update(merged)
+        return Tokens(ids, sorted(scored), tuple(flags))
+
+    def _encode(self, text: str, opening: list[int]) -> list[int]:
         self._require_tokenizer()
+        if len(text) > MAX_TEXT:
+            raise RecordError(f"a record's text may have at most {MAX_TEXT:,} characters; this has {len(text):,}")
         try:
             text.encode()
             ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except Exception as error:  # the tokenizers library raises the base class
             raise RecordError(f"the text cannot be tokenised: {error}") from error
-        return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
+        return ids if ids[: len(opening)] == opening else opening + ids
 
     def _render(self, turns: list[Any], tools: Any, **options: bool) -> str:
         self._require_tokenizer()
@@ -109,14 +184,92 @@ def _completion(ids: list[int], start: int, flags: tuple[str, ...] = ()) -> Toke
     return Tokens(ids, range(max(start, 1), len(ids)), flags)
 
 
-def _ids(record: Mapping[str, Any], name: str) -> list[int]:
+def _boundary(prompt: list[int], ids: list[int]) -> tuple[int, tuple[str, ...]]:
+    """Scoring starts at the first token that differs from the prompt's own."""
+    start = common_prefix(prompt, ids)
+    return start, ("boundary_merged",) if start < len(prompt) else ()
+
+
+def _unpadded(record: Mapping[str, Any]) -> Tokens:
+    ids = list(compress(_ids(record, "token_ids"), _real(record)))
+    start = _count(record, "prompt_length") or 0
+    if start > len(ids):
+        raise RecordError(f"prompt_length is {start}, but there are only {len(ids)} tokens")
+    return _masked(record, _completion(ids, start))
+
+
+def _real(record: Mapping[str, Any]) -> list[bool]:
+    """Which of `token_ids` are not padding."""
+    size, length = len(record["token_ids"]), _count(record, "length")
+    if length is not None and length > size:
+        raise RecordError(f"length is {length}, but there are only {size} token_ids")
+    mask = [1] * size if record.get("attention_mask") is None else _list(record, "attention_mask", "0 and 1")
+    if len(mask) != size or any(value not in (0, 1) for value in mask):
+        raise RecordError(f"attention_mask must be a 0 or a 1 for each of the {size} token_ids, not {brief(mask)}")
+    return [bool(value) and (length is None or position < length) for position, value in enumerate(mask)]
+
+
+def _by_position(record: Mapping[str, Any], name: str, size: int, scored: int) -> list[Any]:
+    """A list with a value for each token of the sequence, or of its completion, as one for each of `size` tokens."""
+    values, shape = _list(record, name, "numbers"), shape_of(record) or ("",)
+    if shape[0] == "token_ids" and len(values) == len(record["token_ids"]):
+        return list(compress(values, _real(record)))
+    if shape[-1] == "completion_ids":
+        scored = len(record["completion_ids"])
+    elif shape[0] == "token_ids" and record.get("prompt_length") is not None:
+        scored = size - int(record["prompt_length"])
+    if len(values) not in (size, scored):
+        raise RecordError(f"{name} has {len(values)} values, for a completion of {scored} tokens in {size}")
+    return [0] * (size - len(values)) + values
+
+
+def _masked(record: Mapping[str, Any], tokens: Tokens) -> Tokens:
+    """Only the tokens that `loss_mask` keeps. It holds 0 and 1, or is labels: each token's id, or -100."""
+    if record.get("loss_mask") is None:
+        return tokens
+    mask = _by_position(record, "loss_mask", len(tokens.ids), len(tokens.ids))
+    if any(value not in (0, 1) for value in mask):
+        start = len(mask) - min(len(mask), len(record["loss_mask"]))
+        for value, token in zip(mask[start:], tokens.ids[start:], strict=True):
+            if value not in (IGNORED_LABEL, token):
+                raise RecordError(f"loss_mask must hold 0 and 1, or each token's own id and -100; got {brief(value)}")
+        mask = [position >= start and value != IGNORED_LABEL for position, value in enumerate(mask)]
+    flags = tuple(flag for flag in tokens.flags if flag != "first_token_unscored" or mask[0])
+    return Tokens(tokens.ids, [position for position in tokens.scored if mask[position]], flags)
+
+
+def _list(record: Mapping[str, Any], name: str, kind: str) -> list[Any]:
     values = record[name].tolist() if hasattr(record[name], "tolist") else record[name]
     if not isinstance(values, list | tuple):
-        raise RecordError(f"{name} must be a list of integers, not {brief(values)}")
+        raise RecordError(f"{name} must be a list of {kind}, not {brief(values)}")
+    return list(values)
+
+
+def _ids(record: Mapping[str, Any], name: str) -> list[int]:
+    values = _list(record, name, "integers")
     for value in values:
         if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
             raise RecordError(f"{name} must hold integers, not {brief(value)}")
     return list(map(int, values))
+
+
+def _count(record: Mapping[str, Any], name: str) -> int | None:
+    value = record.get(name)
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < 0):
+        raise RecordError(f"{name} must be a number of tokens, not {brief(value)}")
+    return None if value is None else int(float(value))
+
+
+def _joined_turns(prompt: Any, completion: Any) -> tuple[list[Any], int]:
+    """The conversation, and the prompt's share of it. Preference sets often repeat the prompt in each completion."""
+    if isinstance(prompt, str):
+        turns = _messages("completion", completion) if isinstance(completion, list) else []
+        for index, turn in enumerate(turns):
+            if (turn["role"], turn.get("content")) == ("user", prompt):
+                return turns, index + 1
+        raise RecordError(f"prompt is text, so completion must be text too, not {brief(completion)}")
+    before, turns = _messages("prompt", prompt), _messages("completion", completion)
+    return (turns if turns[: len(before)] == before else before + turns), len(before)
 
 
 def _messages(name: str, turns: Any) -> list[Any]:
@@ -127,4 +280,5 @@ def _messages(name: str, turns: Any) -> list[Any]:
         has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
         if not has_role or not (isinstance(turn.get("content"), str | list) or turn.get("tool_calls")):
             raise RecordError(f"each message in {name} needs a role and text as its content; got {brief(turn)}")
-    return turns
+    # Parquet gives every message every key that any has, and templates ask whether a key is there.
+    return [{key: value for key, value in turn.items() if value is not None or key == "content"} for turn in turns]

@@ -9,12 +9,14 @@ USER, ASSISTANT = {"role": "user", "content": "hi"}, {"role": "assistant", "cont
 
 
 def encode(record, **tokenizer_options):
-    """The record's unscored text, its scored tokens and its flags."""
+    """The record's unscored text, its scored tokens and its flags but for the one that all text gets."""
     tokenizer = tiny_tokenizer(**tokenizer_options)
     tokens = Encoder(tokenizer)(record)
     words = tokenizer.convert_ids_to_tokens(tokens.ids)
     context = "".join(word for position, word in enumerate(words) if position not in tokens.scored)
-    return context, [words[position] for position in tokens.scored], tokens.flags
+    assert ("retokenized" in tokens.flags) == ("completion_ids" not in record or "prompt_ids" not in record)
+    flags = tuple(flag for flag in tokens.flags if flag != "retokenized")
+    return context, [words[position] for position in tokens.scored], flags
 
 
 def test_a_token_across_the_boundary_is_scored_and_flagged():

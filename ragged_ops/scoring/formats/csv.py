@@ -1,0 +1,95 @@
+"""CSV and TSV. Every cell stays the text that it is: "042" is not 42, and a leading space is a token."""
+
+import csv
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from reprlib import repr as brief
+from typing import TextIO
+
+from ragged_ops.scoring.records import (
+    MAX_RECORD_SIZE,
+    NOT_UTF8,
+    TOO_LARGE,
+    Cell,
+    Entry,
+    RecordError,
+    is_utf8,
+    plain_name,
+)
+
+DELIMITERS = ",;\t|"
+HEADER_LINES = 20
+"""The header is looked for in this many lines: titles and notes may come before it."""
+
+
+def read(file: TextIO, delimiter: str, columns: Collection[str]) -> Iterator[Entry]:
+    """`columns` are names by which to know the header. `delimiter` holds unless the header shows another."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
+    lines = _lines(file)
+    opening = list(islice(lines, HEADER_LINES))
+    if not "".join(opening).strip():
+        return
+    skipped, delimiter = _find_header(opening, delimiter, columns)
+    rows = _rows(chain(opening[skipped:], lines), delimiter, skipped)
+    place, header = next(rows)
+    names = [name or f"column {number}" for number, name in enumerate(header, 1)]
+    [(commonest, count)] = Counter(names).most_common(1)
+    if count > 1:
+        raise ValueError(f"{place}: {count} columns are named {commonest!r}")
+    needed = max(number for number, name in enumerate(header, 1) if name)
+    for place, cells in rows:
+        if not "".join(cells).strip() or [cells[0].lstrip("\ufeff"), *cells[1:]] == header:  # as joined files repeat it
+            continue
+        if len(cells) < needed or any(cells[len(header) :]):
+            cause = (
+                f"{len(cells)} cells under a header of {needed}: quote text that holds {delimiter!r} or a line break"
+            )
+            yield Entry(place, {"input": delimiter.join(cells)}, RecordError(cause))
+        else:
+            given = zip(names, header, cells, strict=False)
+            yield Entry(place, {name: Cell(cell) for name, heading, cell in given if heading or cell})
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
+        if len(line) > MAX_RECORD_SIZE:
+            raise ValueError(f"line {number}: {TOO_LARGE}")
+        if not is_utf8(line) or "\0" in line:
+            raise ValueError(f"line {number}: {NOT_UTF8}; save the file as CSV UTF-8")
+        yield line
+
+
+def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tuple[int, str]:
+    """The first line, and its delimiter, that names the most columns. A line inside a quoted cell is not one."""
+    known, named, quotes = set(map(plain_name, columns)), {}, 0
+    for index, line in enumerate(lines):
+        for delimiter in usual + DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                named[index, delimiter] = len(known & set(map(plain_name, cells)))
+        quotes += line.count('"')
+        if quotes % 2 and any(named.values()):
+            break
+    if not any(named.values()):
+        first = brief(next(line.strip() for line in lines if line.strip()))
+        raise ValueError(
+            f"no header names a field such as prompt, completion or text; the file starts with {first}. "
+            "Name its columns with --field prompt=COLUMN --field completion=COLUMN"
+        )
+    return max(named, key=named.__getitem__)
+
+
+def _rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    place = f"line {skipped + 1}"
+    try:
+        for cells in reader:
+            yield place, cells
+            place = f"line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise ValueError(f"{place}: {TOO_LARGE}") from None
+        advice = "a cell that starts with a quote must end with one, and double each quote inside it"
+        raise ValueError(f"{place}: {advice} ({str(error).expandtabs(1)})") from None
