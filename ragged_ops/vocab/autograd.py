@@ -36,12 +36,12 @@ def run(kernels: Kernels, name: str, job: Job) -> Tensor:
         for place, tensor in enumerate(tensors)
     ]
     # Unembed's backward does not read its result, which the caller may then edit or free.
-    data: Tensor = _Pass.apply(spec, temperatures, job.kind != "unembed", *tensors)
+    data: Tensor = _Pass.apply(spec, temperatures, job.kind != "unembed", *tensors)  # type: ignore[no-untyped-call]
     return data
 
 
 def _is_untracked(job: Job) -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
         return False
     recording = torch.is_grad_enabled()
     for side in job.sides:

@@ -69,7 +69,7 @@ class VocabShard:
 
     @property
     def group(self) -> "dist.ProcessGroup":
-        group = dist.distributed_c10d._resolve_process_group(self.group_name)  # type: ignore[arg-type]
+        group = dist.distributed_c10d._resolve_process_group(self.group_name)  # type: ignore[attr-defined, arg-type]
         if (group.rank(), group.size()) != (self.rank, len(self.sizes)):
             raise RuntimeError(f"this shard was made for rank {self.rank} of {len(self.sizes)}: build it again here")
         return group

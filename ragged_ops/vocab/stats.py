@@ -87,7 +87,8 @@ class Stats(State):
 
     def lists(self, data: Tensor) -> tuple[Tensor, ...]:
         """Views of the picked values, the best values and the best ids, in `data` or in its gradient."""
-        return data[:, PICKED:].split([data.shape[1] - PICKED - 2 * self.top_k, self.top_k, self.top_k], 1)
+        best, ids = data.shape[1] - 2 * self.top_k, data.shape[1] - self.top_k
+        return data[:, PICKED:best], data[:, best:ids], data[:, ids:]
 
     def ignore(self, rows: Tensor) -> None:
         """Give these rows the state from which every output reads as 0, and every id as -1."""
