@@ -151,7 +151,8 @@ class Driver:
         job, (side,) = self.job, self.sides
         assert job.targets is not None
         assert stats.ids is not None
-        probe = Stats(Stats.empty(job.rows, job.picks, job.best, job.device), stats.ids, job.best)
+        # It asks all that the pass will, so that a backend answers both with the same kernel.
+        probe = replace(stats, data=stats.data.clone(), pivot=stats.data.new_zeros(job.rows))
         if self.keys is not None or not side.width or not (side.weight is None or self.kernels.exact_dots(job.rows)):
             self._reduce(probe)
         else:  # a pass over one column, which holds each row's target

@@ -16,7 +16,7 @@ def _pieces(tensor: Tensor, most: int) -> list[Tensor]:
 
 
 def add_product(out: Tensor, a: Tensor, b: Tensor, precision: torch.dtype = torch.float32) -> None:
-    """float32 `out` += a @ b, to the bits of `precision` and with the range of float32, whatever PyTorch's TF32 setting."""
+    """float32 `out` += a @ b, to the bits of `precision` and with the range of float32, even if TF32 is on."""
     most = PIECES[precision]
     rights = _pieces(b, most)
     for order, left in enumerate(_pieces(a, most)):

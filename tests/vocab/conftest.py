@@ -4,8 +4,9 @@ from ragged_ops.modules.logprob import LogProbRegistry
 
 ON_CPU = [
     name
-    for name in ("reference", "torch", "native")
-    if not LogProbRegistry.backends[name].unavailable()  # .ci/run insists on native
+    for name in ("reference", "torch", "native", "triton")
+    if "cpu" in (LogProbRegistry.backends[name].devices or ["cpu"])  # triton does, under its interpreter
+    and not LogProbRegistry.backends[name].unavailable()  # .ci/run insists on native
 ]
 
 

@@ -1,0 +1,51 @@
+"""What the triton backend declares."""
+
+import os
+from shutil import which
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from ragged_ops.registry import Backend
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "y", "yes", "on", "true")
+"""Whether Triton runs kernels in NumPy. It too decides this once, when it is imported."""
+
+
+class TritonBackend(Backend):
+    """Triton kernels, on CUDA and ROCm."""
+
+    backend = "triton"
+    priority = 30
+    devices = ("cuda", "cpu") if INTERPRETED else ("cuda",)
+    dtypes = ("float32", "bfloat16", "float16")
+    batch_invariant = True
+
+    @classmethod
+    def capabilities(cls) -> dict[str, Any]:
+        return super().capabilities() | {"devices": ("cuda",)}
+
+    @classmethod
+    def unsupported(cls, config: Any) -> list[str]:
+        if INTERPRETED and config.backend != cls.backend:
+            return ["runs only when named, under Triton's interpreter"]
+        return super().unsupported(config)
+
+    @classmethod
+    def unavailable(cls) -> list[str]:
+        if not (INTERPRETED or torch.cuda.is_available()):
+            return ["there is no CUDA or ROCm device"]
+        try:
+            import triton
+        except ImportError as error:
+            return [f"Triton cannot be imported ({error}): install ragged_ops[triton]"]
+        if TorchVersion(triton.__version__) < "3.6":
+            return [f"needs Triton 3.6 or later, not {triton.__version__}"]
+        if INTERPRETED:
+            return []
+        if any(torch.cuda.get_device_capability(index) < (8, 0) for index in range(torch.cuda.device_count())):
+            return ["needs compute capability 8.0 or later"]
+        if not (os.environ.get("CC") or which("gcc") or which("clang")):
+            return ["Triton needs a C compiler to build its launcher: install one, or set CC"]
+        return []

@@ -1,0 +1,1 @@
+"""The kernels, each beside the function that launches it. Importing any of them imports Triton."""

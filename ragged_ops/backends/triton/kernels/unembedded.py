@@ -1,0 +1,50 @@
+"""Logits that are kept, and their gradient."""
+
+import triton.language as tl
+from torch import Tensor
+
+from ragged_ops.backends.triton.kernels.launch import kernel, launch, plan_for
+from ragged_ops.backends.triton.kernels.logits import (
+    describe,
+    locate,
+    matrix,
+    read,
+    read_rows,
+    sharpness_of,
+    store,
+    store_gradient,
+)
+from ragged_ops.vocab.logits import Logits, Rows
+from ragged_ops.vocab.unembedded import Unembedded
+
+
+@kernel
+def unembed(block, count, side, out, sharpen: tl.constexpr):
+    rows, real, _, columns = locate(block, count, side.width)
+    y = read(block, side, rows, columns)
+    if sharpen:
+        y *= sharpness_of(side, rows)
+    store(out, rows, real, columns, side.width, y)
+
+
+def write(logits: Logits, out: Tensor, sharpen: bool) -> None:
+    """out = z, or y."""
+    launch(unembed, plan_for([logits]), out.device, *out.shape, describe(logits), matrix(Rows(out)), sharpen)
+
+
+def fold(state: Unembedded, logits: Logits) -> None:
+    write(logits, state.data[:, state.columns(logits)], sharpen=True)
+
+
+@kernel
+def unembed_gradient(block, count, side, upstream, out):
+    rows, real, _, columns = locate(block, count, side.width)
+    y = read(block, side, rows, columns)
+    grad = read_rows(upstream, rows, columns, side.width)
+    store_gradient(side, out, rows, real, columns, y, grad * sharpness_of(side, rows))
+
+
+def gradient(state: Unembedded, upstream: Tensor, logits: Logits, out: Rows) -> None:
+    upstream = upstream[:, state.columns(logits)]
+    arguments = (describe(logits), matrix(Rows(upstream)), matrix(out))
+    launch(unembed_gradient, plan_for([logits]), upstream.device, *upstream.shape, *arguments)
