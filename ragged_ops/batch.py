@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ragged_ops.checks import as_integers
+from ragged_ops.checks import as_integers, send
 
 __all__ = ["RaggedBatch"]
 
@@ -229,16 +229,18 @@ class RaggedBatch:
         result = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.int64
         wide = torch.float64 if values.is_floating_point() and not values.is_mps else result
         totals = values.new_zeros((len(self), *values.shape[1:]), dtype=wide)
-        return totals.index_add(0, self.sequence_ids.to(values.device), values[: self.num_tokens].to(wide)).to(result)
+        return totals.index_add(0, send(self.sequence_ids, values.device), values[: self.num_tokens].to(wide)).to(
+            result
+        )
 
     def mean(self, values: Tensor) -> Tensor:
         """Each sequence's mean of `[tokens, ...]` values, and 0 for an empty sequence."""
-        counts: Tensor = self.lengths.to(values.device).clamp(min=1)
+        counts: Tensor = send(self.lengths, values.device).clamp(min=1)
         return self.sum(values) / counts.view(-1, *[1] * (values.ndim - 1))
 
     def _padded_index(self, device: torch.device) -> tuple[Tensor, Tensor]:
         firsts = self._padding[0] if self._padding else [0] * len(self)
-        return self.sequence_ids.to(device), self._counting_from(self._tensor(firsts)).to(device)
+        return send(self.sequence_ids, device), send(self._counting_from(self._tensor(firsts)), device)
 
     def pack(self, padded: Tensor) -> Tensor:
         """`[batch, seq, ...]` to `[tokens, ...]`. Padding is on the right, unless the batch came from a mask."""

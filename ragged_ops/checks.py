@@ -19,11 +19,16 @@ def require(holds: Tensor, message: str, values: Tensor | None = None) -> None:
         raise ValueError(message if values is None else f"{message}; got {values[~holds][0].item()}")
 
 
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """`tensor` on `device`. A plain copy from the host would first wait for all that the device has queued."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
 def as_integers(name: str, values: Any, device: torch.device | str | None = None) -> Tensor:
     """`values` as an int64 tensor. Floats and bools are refused, not rounded."""
     if isinstance(values, Tensor) and values.dtype == torch.int64 and device in (None, values.device):
         return values
-    tensor = torch.as_tensor(values, device=device)
+    tensor = torch.as_tensor(values)
     if tensor.dtype not in INTEGER_DTYPES and tensor.numel():
         raise ValueError(f"{name} must hold integers, not {tensor.dtype}")
-    return tensor.long()
+    return send(tensor, device or tensor.device).long()

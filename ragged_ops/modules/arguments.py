@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ragged_ops.batch import RaggedBatch
-from ragged_ops.checks import as_integers, require
+from ragged_ops.checks import as_integers, require, send
 from ragged_ops.vocab.logits import Rows
 from ragged_ops.vocab.stats import state_dtype
 from ragged_ops.vocab.support import Support
@@ -70,7 +70,7 @@ class RowLayout:
             return float(value)
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError("temperature gets no gradient: detach it, or divide the input by it instead")
-        value = value.detach().to(self.device, state_dtype(self.device))
+        value = send(value.detach().to(state_dtype(self.device)), self.device)
         if not value.ndim:
             return value.expand(self.count)
         index = self._index_into("temperature", value.shape)
@@ -86,10 +86,10 @@ class RowLayout:
             ids = as_integers("mask", banned)
             require((ids >= 0) & (ids < vocab_size), f"the ids in mask must lie in [0, {vocab_size})", ids)
             allowed = torch.zeros(vocab_size, dtype=torch.bool, device=self.device)
-            banned = allowed.index_fill(0, ids.to(self.device, non_blocking=True), True)
+            banned = allowed.index_fill(0, send(ids, self.device), True)
         if banned.shape[-1:] != (vocab_size,):
             raise ValueError(f"mask must cover the vocabulary of {vocab_size}; its shape is {list(banned.shape)}")
-        banned = banned.to(self.device)
+        banned = send(banned, self.device)
         if banned.ndim == 1:
             return Rows(banned.expand(self.count, vocab_size))
         return Rows(banned, self._index_into("mask", banned.shape[:-1]))

@@ -13,6 +13,7 @@ from ragged_ops.modules.logprob import LogProbBase, LogProbRegistry
 from ragged_ops.modules.unembed import UnembedBase, UnembedRegistry
 from ragged_ops.registry import BackendOptions
 from ragged_ops.vocab.logits import Logits
+from ragged_ops.vocab.products import add_product
 from ragged_ops.vocab.tuned import TunedHead
 
 
@@ -21,6 +22,11 @@ class TileOptions(BackendOptions):
     """The most rows of logits that exist at once."""
     tile_vocab: Size | None = None
     """The most columns of logits that exist at once."""
+
+
+def _rounds_to_tf32(device: torch.device) -> bool:
+    """Trainers often turn it on for the whole process."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class TorchKernels(TunedHead, TorchBackend):
@@ -34,8 +40,11 @@ class TorchKernels(TunedHead, TorchBackend):
         return self.options.tile_rows or rows, self.options.tile_vocab or width
 
     def matmul(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> None:
-        if a.is_cuda and a.dtype == b.dtype != out.dtype == torch.float32 and not accumulate:
-            out.copy_(torch.mm(a, b, out_dtype=out.dtype))  # tensor cores, without rounding the logits
+        on_matrix_units = out.is_cuda and out.dtype == torch.float32
+        if on_matrix_units and a.dtype == b.dtype != out.dtype:
+            torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(accumulate), out=out)
+        elif on_matrix_units and _rounds_to_tf32(out.device):
+            add_product(out if accumulate else out.zero_(), a, b)
         else:
             super().matmul(a, b, out, accumulate)
 
