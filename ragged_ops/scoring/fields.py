@@ -8,10 +8,10 @@ from itertools import chain, islice
 from reprlib import repr as brief
 from typing import Any
 
-from ragged_ops.scoring.paths import Several, child, find, roots, spelled
+from ragged_ops.scoring.paths import Several, find, roots, spelled
 from ragged_ops.scoring.presets import COLUMNS, COMPLETIONS, DEFAULT, FIELDS, PRESETS, PROMPTS, WHOLES, Preset
 from ragged_ops.scoring.records import Cell, Entry, Record, RecordError
-from ragged_ops.scoring.tokens import SHAPES, shape_of
+from ragged_ops.scoring.tokens import PREFERENCE, SHAPES, shape_of
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
@@ -73,7 +73,7 @@ class Fields:
             return [entry], False
         try:
             preset = PRESETS[self.preset] if self.preset else self._recognise(entry.record)
-            paths = {name: path for name, path in preset.paths.items() if name not in self._unread} | self.paths
+            paths = self._paths(preset)
             values = {name: value for name, path in paths.items() if (value := find(entry.record, path)) is not None}
             if absent := [f"{name}={path}" for name, path in self.paths.items() if name not in values]:
                 raise RecordError(f"nothing is at {absent[0]}; {_found(entry.record)}")
@@ -91,15 +91,21 @@ class Fields:
             place = f"{entry.place}, completion {index + 1}" if count > 1 else entry.place
             fault = None if shape_of(own) else RecordError(_no_shape(entry.record, own, paths, preset))
             parts.append(Entry(place, own if preset.add_bos else own | {"add_bos": False}, fault))
-        return parts, bool(counts)
+        return parts, count > 1 or (bool(counts) and not preset.wrapped)
+
+    def _paths(self, preset: Preset) -> dict[str, str]:
+        return {name: path for name, path in preset.paths.items() if name not in self._unread} | self.paths
 
     def _recognise(self, record: Mapping[str, Any]) -> Preset:
-        """Another tool's preset must not take a record that is whole in our own fields."""
+        """The first preset whose marks the record has, unless our own fields give a shape that is preferred."""
+
+        def rank(preset: Preset) -> int:
+            shape = shape_of({name: find(record, path) for name, path in self._paths(preset).items()})
+            return PREFERENCE.index(shape or PREFERENCE[-1])
+
         for preset in PRESETS.values():
-            if preset.marks and all(child(record, mark) is not None for mark in preset.marks):
-                own = {name: find(record, self.paths.get(name, name)) for name in FIELDS}
-                is_whole = shape_of(own) not in (None, ("text",))  # many tools have a text of their own
-                return DEFAULT if is_whole and preset.add_bos else preset
+            if preset.marks and all(find(record, mark) is not None for mark in preset.marks):
+                return DEFAULT if rank(DEFAULT) < rank(preset) else preset
         return DEFAULT
 
 

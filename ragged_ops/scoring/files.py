@@ -48,6 +48,8 @@ def read_records(path: Path, format: str | None = None, columns: Collection[str]
 def _read(file: Any, format: str, columns: Collection[str]) -> Iterator[Entry]:
     file = file if hasattr(file, "peek") else io.BufferedReader(file)
     if file.peek(2).startswith(GZIP_MAGIC):
+        if format == "parquet":
+            raise ValueError("Parquet is read from its end, so it cannot be gzipped: unzip it first")
         file = gzip.GzipFile(fileobj=file)
     if format == "parquet":
         from ragged_ops.scoring.formats import parquet

@@ -8,6 +8,7 @@ import json
 import os
 import stat
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -88,11 +89,12 @@ class FileOutput:
         whole = job()
         self.check(whole)
         if self._has_work_to_keep() and not self._journal.exists():
-            for entry in read_records(self.path):  # a Parquet output has its name only once it is whole
+            # A Parquet output has its name only once it is whole.
+            if whole["input"]["content"] is None:
+                raise ValueError(f"{self.path} is finished, from a stream that cannot be compared with this one")
+            for entry in read_records(self.path):
                 kept(dict(entry.record))
-                next(entries, None)
-            if next(entries, None):
-                raise ValueError(f"cannot resume {self.path}: it is finished, and the input has more records")
+            deque(entries, maxlen=0)
             yield kept
             return
         with self._journal.open("ab" if self._overwrite or self._resume else "xb", buffering=0) as journal:

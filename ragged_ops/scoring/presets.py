@@ -25,13 +25,16 @@ class Preset:
     """How one tool saves generations."""
 
     marks: tuple[str, ...]
-    """A record that has all of these keys is taken for this tool's."""
+    """A record that has something at each of these paths is taken for this tool's."""
     paths: dict[str, str]
     add_bos: bool = True
+    wrapped: bool = False
+    """Its lists hold one completion, whose scores need no list."""
     caution: str | None = None
 
 
-_OWN = {name: name for name in FIELDS}
+# A field that is merely called length may count anything.
+_OWN = {name: name for name in FIELDS if not name.endswith("length")} | {"loss_mask": "loss_mask|completion_mask"}
 _CHOICE = "response.body.choices[]"
 _BATCH = Preset(
     ("custom_id", "response"),
@@ -71,11 +74,12 @@ PRESETS = {
             "length": "input_lengths[]|input_lengths",
             "logprobs": "generation_logprobs[]",
         },
+        wrapped=True,
     ),
     "vllm": _BATCH,
     "openai": _BATCH,
     "sglang": Preset(
-        ("meta_info",),
+        ("output_ids|meta_info.output_token_logprobs|meta_info.prompt_tokens",),
         {
             "prompt_ids": "prompt_ids|input_ids|prompt_token_ids|meta_info.input_token_logprobs.*.1",
             "completion_ids": "meta_info.output_token_logprobs.*.1|output_ids",
@@ -89,8 +93,9 @@ PRESETS = {
         ("input_ids",),
         {
             "token_ids": "input_ids",
-            "loss_mask": "labels|loss_mask|completion_mask|assistant_masks|attention_mask",
+            "loss_mask": "labels|loss_mask|completion_mask|assistant_masks",
             "attention_mask": "attention_mask",
+            "text": "text",
             "logprobs": "logprobs",
         },
     ),

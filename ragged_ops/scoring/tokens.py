@@ -1,15 +1,16 @@
 """Record -> tokens: the ids that the model reads, and which of them are scored."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
-from numbers import Integral, Real
+from itertools import compress, pairwise
+from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
 from ragged_ops.scoring.records import RecordError
+from ragged_ops.scoring.values import count_of, ids_of, joined_turns, list_of, messages_of
 
 SHAPES = "prompt_ids and completion_ids, token_ids and loss_mask, prompt and completion, messages, or text"
 PREFERENCE = (
@@ -39,6 +40,16 @@ class Tokens:
     """The positions of the scored tokens, ascending. Never 0: nothing predicts the first token."""
     flags: tuple[str, ...] = ()
     """Each is set to true in the record's scores."""
+    breaks: tuple[int, ...] = ()
+    """Where `ids` starts afresh, if it holds several sequences end to end."""
+
+    def sequences(self) -> list["Tokens"]:
+        if not self.breaks:
+            return [self]
+        return [
+            Tokens(self.ids[start:end], [position - start for position in self.scored if start <= position < end])
+            for start, end in pairwise((0, *self.breaks, len(self.ids)))
+        ]
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
@@ -56,7 +67,7 @@ def sampler_logprobs(record: Mapping[str, Any], tokens: Tokens) -> list[float]:
     """The record's own `logprobs`, one for each scored token. Null, as strict JSON writes -inf, is read as that."""
     if record.get("logprobs") is None:
         raise RecordError("there are no logprobs; name their field with --field logprobs=PATH")
-    values = _list(record, "logprobs", "numbers")
+    values = list_of(record, "logprobs", "numbers")
     if len(values) != len(tokens.scored):
         by_position = _by_position(record, "logprobs", len(tokens.ids), len(tokens.scored))
         values = [by_position[position] for position in tokens.scored]
@@ -81,17 +92,17 @@ class Encoder:
         if shape[0] == "token_ids":
             return _unpadded(record)
         if shape[0] == "prompt_ids":
-            prompt = _ids(record, "prompt_ids")
-            if (stated := _count(record, "prompt_length")) not in (None, len(prompt)):
+            prompt = ids_of(record, "prompt_ids")
+            if (stated := count_of(record, "prompt_length")) not in (None, len(prompt)):
                 raise RecordError(f"the prompt had {stated} tokens, but {len(prompt)} ids are given for it")
-            return _masked(record, _completion(prompt + _ids(record, "completion_ids"), len(prompt)))
+            return _masked(record, _completion(prompt + ids_of(record, "completion_ids"), len(prompt)))
         if shape[-1] != "completion_ids" and record.get("loss_mask") is not None:
             raise RecordError("a loss mask needs token ids: text may not encode to the tokens that it was made for")
         tokens = self._from_text(record, shape, self._opening if record.get("add_bos", True) else [])
-        stated = _count(record, "prompt_length")
+        stated = count_of(record, "prompt_length")
         differs = stated is not None and tokens.scored and max(stated, 1) != tokens.scored[0]
         flags = (*tokens.flags, "retokenized", *(["prompt_length_differs"] if differs else []))
-        return _masked(record, Tokens(tokens.ids, tokens.scored, flags))
+        return _masked(record, replace(tokens, flags=flags))
 
     def _from_text(self, record: Mapping[str, Any], shape: tuple[str, ...], opening: list[int]) -> Tokens:
         encode, tools = partial(self._encode, opening=opening), record.get("tools")
@@ -101,22 +112,22 @@ class Encoder:
             ids = encode(record["text"])
             return Tokens(ids, range(max(len(opening), 1), len(ids)))
         if shape == ("messages",):
-            return self._conversation(_messages("messages", record["messages"]), 1, tools, encode)
+            return self._conversation(messages_of("messages", record["messages"]), 1, tools, encode)
         prompt, completion = record["prompt"], record[shape[1]]
         if shape[1] == "completion_ids":
             ids = encode(self._prompt_text(prompt, tools))
-            return _completion(ids + _ids(record, "completion_ids"), len(ids))
+            return _completion(ids + ids_of(record, "completion_ids"), len(ids))
         if isinstance(completion, str):
             # The text is encoded whole, as the model would meet it, so a token may span the prompt's end.
             text = self._prompt_text(prompt, tools)
             ids = encode(text + completion)
             return _completion(ids, *_boundary(encode(text), ids))
-        return self._conversation(*_joined_turns(prompt, completion), tools, encode)
+        return self._conversation(*joined_turns(prompt, completion), tools, encode)
 
     def _prompt_text(self, prompt: Any, tools: Any) -> str:
         if isinstance(prompt, str):
             return prompt
-        turns = _messages("prompt", prompt)
+        turns = messages_of("prompt", prompt)
         continued = turns[-1]["role"] == "assistant"
         return self._render(turns, tools, add_generation_prompt=not continued, continue_final_message=continued)
 
@@ -136,10 +147,7 @@ class Encoder:
                 if not whole.startswith(through):  # some templates close a whole conversation with an EOS
                     through = through.removesuffix(self.tokenizer.eos_token or "")
                 if not (whole.startswith(before) and whole.startswith(through)):
-                    raise RecordError(
-                        f"the chat template rewrites turn {index + 1} once others follow it, so no one sequence holds "
-                        "what the model wrote: give token ids, or each turn as a prompt and a completion"
-                    )
+                    return _apart(self._conversation(turns[: each + 1], each, tools, encode) for each in own)
                 end = common_prefix(encode(through), ids)
             start, merged = _boundary(encode(before), ids)
             scored.update(range(max(start, 1), end))
@@ -184,6 +192,19 @@ def _completion(ids: list[int], start: int, flags: tuple[str, ...] = ()) -> Toke
     return Tokens(ids, range(max(start, 1), len(ids)), flags)
 
 
+def _apart(turns: Iterable[Tokens]) -> Tokens:
+    """For a template that rewrites a turn once others follow it: no one sequence holds what the model wrote."""
+    ids, scored, starts, flags = list[int](), list[int](), [], {"turns_scored_apart"}
+    for turn in turns:
+        starts.append(len(ids))
+        scored += [len(ids) + position for position in turn.scored]
+        ids += turn.ids
+        flags.update(turn.flags)
+        if len(ids) > MAX_TEXT:
+            raise RecordError(f"its turns, each with its own context, come to over {MAX_TEXT:,} tokens")
+    return Tokens(ids, scored, tuple(sorted(flags)), tuple(starts[1:]))
+
+
 def _boundary(prompt: list[int], ids: list[int]) -> tuple[int, tuple[str, ...]]:
     """Scoring starts at the first token that differs from the prompt's own."""
     start = common_prefix(prompt, ids)
@@ -191,8 +212,8 @@ def _boundary(prompt: list[int], ids: list[int]) -> tuple[int, tuple[str, ...]]:
 
 
 def _unpadded(record: Mapping[str, Any]) -> Tokens:
-    ids = list(compress(_ids(record, "token_ids"), _real(record)))
-    start = _count(record, "prompt_length") or 0
+    ids = list(compress(ids_of(record, "token_ids"), _real(record)))
+    start = count_of(record, "prompt_length") or 0
     if start > len(ids):
         raise RecordError(f"prompt_length is {start}, but there are only {len(ids)} tokens")
     return _masked(record, _completion(ids, start))
@@ -200,10 +221,10 @@ def _unpadded(record: Mapping[str, Any]) -> Tokens:
 
 def _real(record: Mapping[str, Any]) -> list[bool]:
     """Which of `token_ids` are not padding."""
-    size, length = len(record["token_ids"]), _count(record, "length")
+    size, length = len(record["token_ids"]), count_of(record, "length")
     if length is not None and length > size:
         raise RecordError(f"length is {length}, but there are only {size} token_ids")
-    mask = [1] * size if record.get("attention_mask") is None else _list(record, "attention_mask", "0 and 1")
+    mask = [1] * size if record.get("attention_mask") is None else list_of(record, "attention_mask", "0 and 1")
     if len(mask) != size or any(value not in (0, 1) for value in mask):
         raise RecordError(f"attention_mask must be a 0 or a 1 for each of the {size} token_ids, not {brief(mask)}")
     return [bool(value) and (length is None or position < length) for position, value in enumerate(mask)]
@@ -211,7 +232,7 @@ def _real(record: Mapping[str, Any]) -> list[bool]:
 
 def _by_position(record: Mapping[str, Any], name: str, size: int, scored: int) -> list[Any]:
     """A list with a value for each token of the sequence, or of its completion, as one for each of `size` tokens."""
-    values, shape = _list(record, name, "numbers"), shape_of(record) or ("",)
+    values, shape = list_of(record, name, "numbers"), shape_of(record) or ("",)
     if shape[0] == "token_ids" and len(values) == len(record["token_ids"]):
         return list(compress(values, _real(record)))
     if shape[-1] == "completion_ids":
@@ -236,49 +257,3 @@ def _masked(record: Mapping[str, Any], tokens: Tokens) -> Tokens:
         mask = [position >= start and value != IGNORED_LABEL for position, value in enumerate(mask)]
     flags = tuple(flag for flag in tokens.flags if flag != "first_token_unscored" or mask[0])
     return Tokens(tokens.ids, [position for position in tokens.scored if mask[position]], flags)
-
-
-def _list(record: Mapping[str, Any], name: str, kind: str) -> list[Any]:
-    values = record[name].tolist() if hasattr(record[name], "tolist") else record[name]
-    if not isinstance(values, list | tuple):
-        raise RecordError(f"{name} must be a list of {kind}, not {brief(values)}")
-    return list(values)
-
-
-def _ids(record: Mapping[str, Any], name: str) -> list[int]:
-    values = _list(record, name, "integers")
-    for value in values:
-        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
-            raise RecordError(f"{name} must hold integers, not {brief(value)}")
-    return list(map(int, values))
-
-
-def _count(record: Mapping[str, Any], name: str) -> int | None:
-    value = record.get(name)
-    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < 0):
-        raise RecordError(f"{name} must be a number of tokens, not {brief(value)}")
-    return None if value is None else int(float(value))
-
-
-def _joined_turns(prompt: Any, completion: Any) -> tuple[list[Any], int]:
-    """The conversation, and the prompt's share of it. Preference sets often repeat the prompt in each completion."""
-    if isinstance(prompt, str):
-        turns = _messages("completion", completion) if isinstance(completion, list) else []
-        for index, turn in enumerate(turns):
-            if (turn["role"], turn.get("content")) == ("user", prompt):
-                return turns, index + 1
-        raise RecordError(f"prompt is text, so completion must be text too, not {brief(completion)}")
-    before, turns = _messages("prompt", prompt), _messages("completion", completion)
-    return (turns if turns[: len(before)] == before else before + turns), len(before)
-
-
-def _messages(name: str, turns: Any) -> list[Any]:
-    if not isinstance(turns, list) or not turns:
-        kinds = "a list of messages" if name == "messages" else "text or a list of messages"
-        raise RecordError(f"{name} must be {kinds}, not {brief(turns)}")
-    for turn in turns:
-        has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
-        if not has_role or not (isinstance(turn.get("content"), str | list) or turn.get("tool_calls")):
-            raise RecordError(f"each message in {name} needs a role and text as its content; got {brief(turn)}")
-    # Parquet gives every message every key that any has, and templates ask whether a key is there.
-    return [{key: value for key, value in turn.items() if value is not None or key == "content"} for turn in turns]

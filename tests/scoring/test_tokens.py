@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
+from ragged_ops.scoring import Scorer
 from ragged_ops.scoring.records import RecordError
-from ragged_ops.scoring.tokens import Encoder
-from tests.tiny_models import CHAT, tiny_tokenizer
+from ragged_ops.scoring.tokens import Encoder, Tokens
+from tests.tiny_models import CHAT, own_scores, tiny_model, tiny_tokenizer
 
 USER, ASSISTANT = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
 
@@ -98,3 +99,78 @@ def test_messages_need_a_template_that_takes_them(chat, cause):
 def test_text_needs_a_tokenizer():
     with pytest.raises(RecordError, match="no tokenizer"):
         Encoder()({"text": "a"})
+
+
+TOOL = {"role": "tool", "content": "ok"}
+CLOSED = CHAT.replace("{% endif %}", "{% else %}{{ eos_token }}{% endif %}")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"messages": [USER, ASSISTANT, TOOL, ASSISTANT]},
+        {"messages": [USER, ASSISTANT, TOOL, ASSISTANT, USER]},
+        {"prompt": [USER], "completion": [ASSISTANT, TOOL, ASSISTANT]},
+    ],
+)
+def test_each_of_the_assistants_turns_is_scored_and_no_other(record):
+    assert encode(record) == ("<s>[u]hi</s>[a][t]ok</s>[a]", ["y", "o", "</s>"] * 2, ())
+    assert encode(record, chat=CLOSED)[1] == ["y", "o", "</s>"] * 2 + ["</s>"]
+
+
+def test_the_assistants_turns_in_a_prompt_are_not_scored():
+    assert encode({"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]})[1] == ["y", "o", "</s>"]
+
+
+def test_where_a_template_rewrites_earlier_turns_each_is_scored_as_it_was_written():
+    chat = CHAT.replace("{{ m.content }}", "{% if loop.last and m.role == 'assistant' %}hm{% endif %}{{ m.content }}")
+    model, tokenizer, turns = tiny_model("llama"), tiny_tokenizer(chat=chat), [USER, ASSISTANT, USER, ASSISTANT]
+    sequences = [tokenizer.apply_chat_template(turns[:end])["input_ids"] for end in (2, 4)]
+    (output,) = Scorer(model, tokenizer, max_length=len(sequences[1])).score([{"messages": turns}])
+    expected = [logprob for ids in sequences for logprob in own_scores(model, ids, len(ids) - 5)[0]]
+    assert tokenizer.convert_ids_to_tokens(output["scores"]["token_ids"]) == [*"hmyo", "</s>"] * 2
+    assert output["scores"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert output["scores"]["turns_scored_apart"]
+
+
+def test_a_null_key_is_absent_for_the_template():
+    chat = CHAT.replace("{{ m.content }}", "{{ 'call' if 'tool_calls' in m else m.content }}")
+    assert encode({"messages": [USER, ASSISTANT | {"tool_calls": None}]}, chat=chat)[1] == ["y", "o", "</s>"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt_ids": [4], "completion_ids": [5, 6, 7], "loss_mask": [1, 0, 1]},
+        {"prompt_ids": [4], "completion_ids": [5, 6, 7], "loss_mask": [5, -100, 7]},
+        {"prompt_ids": [4], "completion_ids": [5, 6, 7], "loss_mask": [False, True, False, True]},
+        {"token_ids": [4, 5, 6, 7], "loss_mask": [0.0, 1.0, 0.0, 1.0]},
+        {"token_ids": [4, 5, 6, 7], "prompt_length": 1, "loss_mask": [1, 0, 1]},
+        {"token_ids": [0, 4, 5, 6, 7, 0], "loss_mask": [0, 0, 1, 0, 1, 1], "attention_mask": [0, 1, 1, 1, 1, 0]},
+    ],
+)
+def test_a_loss_mask_chooses_the_scored_tokens(record):
+    assert Encoder()(record) == Tokens([4, 5, 6, 7], [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"token_ids": [4, 5, 6], "loss_mask": [0, 1]}, "loss_mask has 2 values"),
+        ({"token_ids": [4, 5], "loss_mask": [0, 0.5]}, "must hold 0 and 1"),
+        ({"token_ids": [4, 5, 6], "loss_mask": [5, 6, -100]}, "each token's own id"),
+        ({"token_ids": [4, 5], "prompt_length": 1.5}, "a number of tokens"),
+        ({"text": "cd", "loss_mask": [0, 1]}, "needs token ids"),
+        ({"text": "c" * 4_000_001}, "at most 4,000,000 characters"),
+    ],
+    ids=range(6),
+)
+def test_a_mask_or_a_size_that_does_not_fit_is_refused(record, cause):
+    with pytest.raises(RecordError, match=cause):
+        encode(record)
+
+
+def test_a_prompt_that_had_another_length_is_flagged():
+    record = {"prompt": "c", "completion": "d"}
+    assert encode(record | {"prompt_length": 2})[2] == ()
+    assert encode(record | {"prompt_length": 3})[2] == ("prompt_length_differs",)

@@ -32,6 +32,7 @@ def read(file: TextIO, delimiter: str, columns: Collection[str]) -> Iterator[Ent
     if not "".join(opening).strip():
         return
     skipped, delimiter = _find_header(opening, delimiter, columns)
+    _refuse_spaced_cells(opening[skipped:], delimiter)
     rows = _rows(chain(opening[skipped:], lines), delimiter, skipped)
     place, header = next(rows)
     names = [name or f"column {number}" for number, name in enumerate(header, 1)]
@@ -57,28 +58,50 @@ def _lines(file: TextIO) -> Iterator[str]:
         if len(line) > MAX_RECORD_SIZE:
             raise ValueError(f"line {number}: {TOO_LARGE}")
         if not is_utf8(line) or "\0" in line:
-            raise ValueError(f"line {number}: {NOT_UTF8}; save the file as CSV UTF-8")
+            cause = "it holds a NUL character" if is_utf8(line) else NOT_UTF8
+            raise ValueError(f"line {number}: {cause}; save the file as CSV UTF-8")
         yield line
 
 
 def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tuple[int, str]:
     """The first line, and its delimiter, that names the most columns. A line inside a quoted cell is not one."""
-    known, named, quotes = set(map(plain_name, columns)), {}, 0
+    known, named = set(map(plain_name, columns)), {(0, usual): 0}
     for index, line in enumerate(lines):
         for delimiter in usual + DELIMITERS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
                 named[index, delimiter] = len(known & set(map(plain_name, cells)))
-        quotes += line.count('"')
-        if quotes % 2 and any(named.values()):
+        best = max(named, key=named.__getitem__)
+        if named[best] and not _is_whole_row(line, best[1]):
             break
-    if not any(named.values()):
+    if not named[best]:
         first = brief(next(line.strip() for line in lines if line.strip()))
         raise ValueError(
             f"no header names a field such as prompt, completion or text; the file starts with {first}. "
             "Name its columns with --field prompt=COLUMN --field completion=COLUMN"
         )
-    return max(named, key=named.__getitem__)
+    return best
+
+
+def _is_whole_row(line: str, delimiter: str) -> bool:
+    try:
+        next(csv.reader([line], delimiter=delimiter, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _refuse_spaced_cells(lines: list[str], delimiter: str) -> None:
+    """Where the header and every row have a space after each delimiter, a text's own first space cannot be told."""
+    with suppress(csv.Error):
+        header, *rows = csv.reader(lines, delimiter=delimiter)
+        rows = [cells for cells in rows if len(cells) == len(header) and any(cells[1:])]
+        spaced = all(cell.startswith(" ") for cells in (header, *rows) for cell in cells[1:])
+        if spaced and len(header) > 1 and len(lines) > 1 and not header[0].startswith(" "):
+            raise ValueError(
+                f"a space follows each {delimiter!r}, in the header too, and a space changes a text's tokens. "
+                "If it belongs to the texts, remove it from the header; if not, from every line"
+            )
 
 
 def _rows(lines: Iterator[str], delimiter: str, skipped: int) -> Iterator[tuple[str, list[str]]]:

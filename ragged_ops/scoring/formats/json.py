@@ -21,15 +21,16 @@ from ragged_ops.scoring.records import (
 CHUNK = 1 << 16
 KEPT = 200
 """How much of a record past a limit is kept, to recognise it by."""
+_DOCUMENT = re.compile(r"\s*(\[\s*([{\]]|$)|\{\s*$)")
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read(file: TextIO) -> Iterator[Entry]:
-    """A file that opens with a bracket, or with a brace on a line of its own, is a document. Any other is lines."""
+    """A file that opens as an array of objects, or as an indented object, is a document. Any other is lines."""
     number, start = 1, file.readline(CHUNK)
     while start.isspace():
         number, start = number + 1, file.readline(CHUNK)
-    if start.lstrip().startswith("[") or start.strip() == "{":
+    if _DOCUMENT.match(start):
         return iter(_Document(file, start, number))
     return _lines(file, start, number)
 
@@ -49,7 +50,7 @@ def _lines(file: TextIO, start: str, first: int) -> Iterator[Entry]:
 
 
 def _entry(place: str, text: str) -> Entry:
-    if not is_utf8(text) or "\0" in text:
+    if not is_utf8(text):
         return Entry.unreadable(place, text, NOT_UTF8)
     try:
         value = json.loads(text, object_pairs_hook=_object)

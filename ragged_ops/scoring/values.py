@@ -1,0 +1,54 @@
+"""The values of a record's fields, checked: lists, token ids, counts and messages."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from reprlib import repr as brief
+from typing import Any
+
+from ragged_ops.scoring.records import RecordError
+
+
+def list_of(record: Mapping[str, Any], name: str, kind: str) -> list[Any]:
+    values = record[name].tolist() if hasattr(record[name], "tolist") else record[name]
+    if not isinstance(values, list | tuple):
+        raise RecordError(f"{name} must be a list of {kind}, not {brief(values)}")
+    return list(values)
+
+
+def ids_of(record: Mapping[str, Any], name: str) -> list[int]:
+    values = list_of(record, name, "integers")
+    for value in values:
+        if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+            raise RecordError(f"{name} must hold integers, not {brief(value)}")
+    return list(map(int, values))
+
+
+def count_of(record: Mapping[str, Any], name: str) -> int | None:
+    value = record.get(name)
+    if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or value % 1 or value < 0):
+        raise RecordError(f"{name} must be a number of tokens, not {brief(value)}")
+    return None if value is None else int(float(value))
+
+
+def joined_turns(prompt: Any, completion: Any) -> tuple[list[Any], int]:
+    """The conversation, and the prompt's share of it. Preference sets often repeat the prompt in each completion."""
+    if isinstance(prompt, str):
+        turns = messages_of("completion", completion) if isinstance(completion, list) else []
+        for index, turn in enumerate(turns):
+            if (turn["role"], turn.get("content")) == ("user", prompt):
+                return turns, index + 1
+        raise RecordError(f"prompt is text, so completion must be text too, not {brief(completion)}")
+    before, turns = messages_of("prompt", prompt), messages_of("completion", completion)
+    return (turns if turns[: len(before)] == before else before + turns), len(before)
+
+
+def messages_of(name: str, turns: Any) -> list[Any]:
+    if not isinstance(turns, list) or not turns:
+        kinds = "a list of messages" if name == "messages" else "text or a list of messages"
+        raise RecordError(f"{name} must be {kinds}, not {brief(turns)}")
+    for turn in turns:
+        has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
+        if not has_role or not (isinstance(turn.get("content"), str | list) or turn.get("tool_calls")):
+            raise RecordError(f"each message in {name} needs a role and text as its content; got {brief(turn)}")
+    # Parquet gives every message every key that any has, and templates ask whether a key is there.
+    return [{key: value for key, value in turn.items() if value is not None or key == "content"} for turn in turns]
