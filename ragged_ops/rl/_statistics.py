@@ -88,7 +88,7 @@ def _dims(dim: Dims, x: Tensor) -> tuple[int, ...]:
 def _pool_over(dims: tuple[int, ...], group: "dist.ProcessGroup | None") -> Pool:
     def pool(columns: Tensor) -> Tensor:
         totals = columns.sum(dims, keepdim=True) if dims else columns
-        return totals if group is None else _SumOverRanks.apply(totals, group)  # type: ignore[no-any-return]
+        return totals if group is None else _SumOverRanks.apply(totals, group)  # type: ignore[no-untyped-call]
 
     return pool
 
@@ -103,4 +103,4 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None
+        return _SumOverRanks.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]

@@ -1,0 +1,151 @@
+from itertools import product
+
+import pytest
+import torch
+from datasets import Dataset
+from torch.testing import assert_close
+from transformers import TrainerCallback
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer
+from trl.kernels import ChunkedLogProbFunction
+from trl.trainer import utils
+
+from ragged_ops import functional as F
+from ragged_ops.integrations.trl import install
+from tests.tiny_models import tiny_model, tiny_tokenizer
+
+OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+PROMPTS = ["a cat", "the dog ran far"]
+
+
+class Gradients(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, *_, model, **__):
+        self.steps.append({name: each.grad.clone() for name, each in model.named_parameters()})
+
+
+def variety(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
+
+
+def grpo(path, settings):
+    config = GRPOConfig(num_generations=4, max_completion_length=6, beta=0.1, temperature=0.8, **settings)
+    return GRPOTrainer(path, variety, config, Dataset.from_dict({"prompt": PROMPTS}))
+
+
+def dpo(path, settings):
+    pairs = {"prompt": PROMPTS * 2, "chosen": [" sat", " off", " ate it", " on"], "rejected": [" is red", " x"] * 2}
+    return DPOTrainer(path, args=DPOConfig(**settings), train_dataset=Dataset.from_dict(pairs))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The number of rows in each call of our op."""
+    rows, op = [], F.linear_logprobs
+    monkeypatch.setattr(F, "linear_logprobs", lambda x, *args, **kwargs: rows.append(len(x)) or op(x, *args, **kwargs))
+    return rows
+
+
+@pytest.mark.parametrize("make_trainer", [grpo, dpo])
+def test_real_trainer_steps_are_the_same_with_and_without_it(make_trainer, tmp_path, calls, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # or each trainer reports home
+    tiny_model("llama").save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    settings = {"output_dir": tmp_path, "report_to": "none", "save_strategy": "no", "use_cpu": True, "bf16": False}
+    settings |= {"max_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 4, "max_grad_norm": 0}
+    settings |= {"optim": "sgd", "learning_rate": 0.05}
+
+    def run():
+        trainer, gradients = make_trainer(str(tmp_path), settings), Gradients()
+        trainer.add_callback(gradients)
+        calls.clear()
+        trainer.train()
+        logs = trainer.state.log_history[:2]
+        return [{name: log[name] for name in log if "time" not in name} for log in logs], gradients.steps
+
+    with install():
+        found = run()
+    assert len(calls) >= 4
+    expected = run()
+    assert not calls
+    assert all(step["lm_head.weight"].abs().max() > 1e-3 for step in expected[1])
+    assert_close(found, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("support", "outputs"), [*product([False, True], [OUTPUTS[:1], OUTPUTS])])
+def test_every_result_and_gradient_equals_trls_own(support, outputs):
+    generator = torch.Generator().manual_seed(0)
+    leaves = [torch.randn(shape, generator=generator, requires_grad=True) for shape in [(4, 8), (50, 8), (50,)]]
+    hidden, weight, bias = leaves
+    targets = torch.tensor([(hidden[0] @ weight.T + bias).argmax(), 7, 0, 49])
+    # Padding, a repeated id, and the row of zeros that stands for a masked token.
+    support_ids = torch.tensor([[targets[0], 3, 20], [7, 9, -1], [0, 0, 0], [49, 9, 9]]) if support else None
+    score_ids = torch.tensor([[3, 20], [9, -1], [0, 0], [-1, 49]])
+
+    def results(function):
+        values = function.apply(*leaves, targets, 0.7, 16, 5.0, 0.5, outputs, support_ids, score_ids)
+        differentiable = [each is not None and each.requires_grad for each in values]
+        loss = sum(values[place].sum() * (place + 1) for place in range(6) if differentiable[place])
+        return values, differentiable, torch.autograd.grad(loss, leaves)
+
+    with install():
+        assert_close(results(utils._ChunkedLogProbFunction), results(ChunkedLogProbFunction), atol=2e-5, rtol=1e-5)
+
+
+def test_masked_rows_are_not_scored_and_may_be_all(calls):
+    model, ids = tiny_model("llama"), torch.tensor([[5, 6, 7, 8]])
+    utils.add_fused_lm_head(model)
+    with install():
+        calls.clear()
+        model(ids, labels=ids.masked_fill(ids < 8, -100), fused_lm_head=True)
+        model(ids, labels=torch.full_like(ids, -100), support_ids=ids[..., None], fused_lm_head=True).loss.backward()
+    assert calls == [1, 0]
+    assert not model.lm_head.weight.grad.any()
+
+
+def test_installations_are_undone_in_any_order():
+    before = dict(vars(utils))
+    first, second = install("torch"), install("reference")
+    first.undo()
+    first.undo()
+    assert utils._ChunkedLogProbFunction.backend == "reference"
+    second.undo()
+    assert vars(utils) == before
+
+
+class OtherArguments(ChunkedLogProbFunction):
+    @staticmethod
+    def forward(ctx, hidden, weight, targets):
+        pass
+
+
+class OtherResults(ChunkedLogProbFunction):
+    @classmethod
+    def apply(cls, *arguments):
+        logprobs, *rest = ChunkedLogProbFunction.apply(*arguments)
+        return -logprobs, *rest
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "message"),
+    [
+        ("_ChunkedLogProbFunction", None, "do not call"),
+        ("add_fused_lm_head", variety, "do not call"),
+        ("_ChunkedLogProbFunction", OtherArguments, r"takes \(hidden, weight, targets\)"),
+        ("_ChunkedLogProbFunction", OtherResults, "gives other results"),
+    ],
+)
+def test_a_trl_whose_seam_differs_is_refused(monkeypatch, name, changed, message):
+    monkeypatch.setattr(utils, name, changed)
+    before = dict(vars(utils))
+    with pytest.raises(RuntimeError, match=f"cannot run behind trl .*{message}"):
+        install()
+    assert vars(utils) == before
+
+
+def test_an_unknown_backend_or_output_is_refused():
+    with pytest.raises(ValueError, match="unknown logprob backend 'fast'"):
+        install("fast")
+    with install(), pytest.raises(ValueError, match=r"does not know: \['rank'\]"):
+        utils._ChunkedLogProbFunction.apply(*[None] * 6, outputs=("rank",))
