@@ -1,0 +1,148 @@
+"""The fused head, and the op behind TRL, on two real ranks of FSDP2, ZeRO-3 and tensor parallelism."""
+
+import os
+from itertools import product
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.testing import assert_close
+
+from ragged_ops import functional as F
+from ragged_ops.integrations.huggingface import HeadError, fuse_head
+from tests.ranks import run_ranks
+from tests.tiny_models import VOCAB, tiny_model
+
+IDS = torch.randint(3, VOCAB, (2, 1, 6), generator=torch.Generator().manual_seed(0))
+STEPS = [(IDS[0], IDS[1]), (torch.full_like(IDS[0], -100), IDS[1])]
+"""Each rank's labels. In the second step one rank scores no tokens, and the other five."""
+MODELS = {
+    "tied": lambda: tiny_model("gemma2", final_logit_softcapping=2.0, tie_word_embeddings=True).train(),
+    "biased": lambda: tiny_model("phi").train(),
+}
+CASES = [
+    *product(["fsdp2", "zero3"], MODELS, ["scores", "loss_fn"]),
+    *product(["tensor parallel"], ["biased"], ["scores", "loss_fn"]),
+    *product(["zero3"], MODELS, ["trl"]),
+]
+RATE = 0.05
+
+
+def own_loss(model, ids, labels):
+    return nn.functional.cross_entropy(model(ids).logits[0, :-1], labels[0, 1:], reduction="sum")
+
+
+def loss_fn(hidden, weight, bias, labels, **head):
+    assert not any(hasattr(each, "device_mesh") for each in (hidden, weight, bias))
+    return -F.linear_logprobs(hidden[:, :-1], weight, labels[:, 1:], bias, **head).logprobs.sum()
+
+
+def fuse(model, kind):
+    """Returns the loss as a function of the model, or of the engine around it."""
+    if kind == "trl":
+        from trl.trainer.utils import add_fused_lm_head
+
+        add_fused_lm_head(model)
+        return lambda run, ids, labels: -run(input_ids=ids, labels=labels, fused_lm_head=True).log_probs.sum()
+    fuse_head(model, loss_fn=loss_fn if kind == "loss_fn" else None)
+    if kind == "loss_fn":
+        return lambda run, ids, labels: run(ids, labels=labels)
+    return lambda run, ids, labels: -run(ids, labels=labels).logprobs.sum()
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "device_mesh") else tensor).detach().clone()
+
+
+def train(model, loss_of, ranks):
+    """Each step's losses and gradients, on the data of `ranks`."""
+    optimizer, history = torch.optim.SGD(model.parameters(), RATE, foreach=False), []
+    for labels in STEPS:
+        losses = torch.stack([loss_of(model, IDS[rank], labels[rank]) for rank in ranks])
+        losses.mean().backward()
+        history.append((losses.detach(), {name: whole(each.grad) for name, each in model.named_parameters()}))
+        optimizer.step()
+        optimizer.zero_grad()
+    return history
+
+
+def under_fsdp2(model, kind, rank):
+    mesh = init_device_mesh("cpu", (2,))
+    tied = model.config.tie_word_embeddings
+    loss_of = fuse(model, kind) if kind == "loss_fn" else None  # before sharding, or after it
+    for module in [*model.model.layers, *([] if tied else [model.lm_head]), model]:
+        fully_shard(module, mesh=mesh)
+    return train(model, loss_of or fuse(model, kind), [rank])
+
+
+def under_tensor_parallelism(model, kind, rank):
+    def parallelize(model):
+        style = ColwiseParallel(output_layouts=Replicate())
+        return parallelize_module(model, init_device_mesh("cpu", (2,)), {"lm_head": style})
+
+    with pytest.raises(HeadError, match="before tensor parallelism"):
+        fuse_head(parallelize(MODELS["biased"]()))
+    loss_of = fuse(model, kind)
+    history = train(parallelize(model), loss_of, [0, 1])
+    return [(losses[rank, None], gradients) for losses, gradients in history]
+
+
+def under_zero3(model, kind, rank):
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+    from transformers.integrations import HfDeepSpeedConfig
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {
+            "stage": 3,
+            "stage3_param_persistence_threshold": 0,  # or these tiny weights would never be released
+            "stage3_max_reuse_distance": 0,
+            "reduce_bucket_size": 10_000,
+        },
+    }
+    announced = HfDeepSpeedConfig(config)  # how TRL learns of ZeRO-3, for as long as this object lives
+    loss_of = fuse(model, kind) if kind != "scores" else None
+    engine, *_ = deepspeed.initialize(model=model, config=config, optimizer=torch.optim.SGD(model.parameters(), RATE))
+    loss_of, history = loss_of or fuse(model, kind), []
+    for labels in STEPS:
+        assert model.lm_head.weight.numel() == 0
+        loss = loss_of(engine, IDS[rank], labels[rank])
+        engine.backward(loss)
+        gradients = {name: safe_get_full_grad(each).clone() for name, each in model.named_parameters()}
+        history.append((loss.detach()[None], gradients))
+        engine.step()
+    del announced
+    return history
+
+
+def train_every_case(rank, world_size):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    from ragged_ops.integrations import trl
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for a minute
+    engines = {"fsdp2": under_fsdp2, "zero3": under_zero3, "tensor parallel": under_tensor_parallelism}
+    models = [MODELS[model]() for _, model, _ in CASES]  # before ZeRO-3 can partition them as they are built
+    with trl.install():
+        return {case: engines[case[0]](model, case[2], rank) for case, model in zip(CASES, models, strict=True)}
+
+
+@pytest.fixture(scope="module")
+def histories():
+    return run_ranks(train_every_case, 2, timeout=400)
+
+
+def test_losses_and_gradients_equal_those_of_one_process_with_whole_logits(histories, subtests):
+    expected = {name: train(build(), own_loss, [0, 1]) for name, build in MODELS.items()}
+    for case, rank in product(CASES, range(2)):
+        with subtests.test(case=case, rank=rank):
+            own = [(losses[rank, None], gradients) for losses, gradients in expected[case[1]]]
+            assert_close(histories[rank][case], own, atol=5e-5, rtol=1e-4)
