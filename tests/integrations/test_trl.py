@@ -149,3 +149,12 @@ def test_an_unknown_backend_or_output_is_refused():
         install("fast")
     with install(), pytest.raises(ValueError, match=r"does not know: \['rank'\]"):
         utils._ChunkedLogProbFunction.apply(*[None] * 6, outputs=("rank",))
+
+
+def test_autocast_rounds_the_inputs_but_not_the_logits():
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight = torch.randn(3, 8, generator=generator), torch.randn(50, 8, generator=generator)
+    with torch.autocast("cpu", torch.bfloat16), install():
+        logprobs, *_ = utils._ChunkedLogProbFunction.apply(hidden, weight, None, torch.arange(3), 1.0, 16)
+    logits = hidden.bfloat16().double() @ weight.bfloat16().double().T
+    assert_close(logprobs, logits.log_softmax(-1).diagonal().float())
