@@ -22,3 +22,12 @@ def scratch_registries(monkeypatch):
     for each in registry.registries().values():
         monkeypatch.setattr(each, "_backends", dict(each._backends))
     monkeypatch.setattr(registry, "_REGISTRIES", dict(registry._REGISTRIES))
+
+
+@pytest.fixture
+def cuda_matmul():
+    """PyTorch's settings for matmuls on CUDA. Its TF32 switch is put back afterwards."""
+    settings = torch.backends.cuda.matmul
+    before = settings.fp32_precision
+    yield settings
+    settings.fp32_precision = before

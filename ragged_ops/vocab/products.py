@@ -1,5 +1,7 @@
 """Matmuls on a GPU's matrix units that round no more than they are told to."""
 
+from itertools import product
+
 import torch
 from torch import Tensor
 
@@ -18,10 +20,10 @@ def _pieces(tensor: Tensor, most: int) -> list[Tensor]:
 def add_product(out: Tensor, a: Tensor, b: Tensor, precision: torch.dtype = torch.float32) -> None:
     """float32 `out` += a @ b, to the bits of `precision` and with the range of float32, even if TF32 is on."""
     most = PIECES[precision]
-    rights = _pieces(b, most)
-    for order, left in enumerate(_pieces(a, most)):
-        for right in rights[: most - order]:
-            if out.is_cuda:
-                torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
-            else:
-                torch.addmm(out, left.float(), right.float(), out=out)
+    lefts, rights = _pieces(a, most), _pieces(b, most)
+    pairs = [pair for pair in product(range(len(lefts)), range(len(rights))) if sum(pair) < most]
+    for i, j in sorted(pairs, key=sum, reverse=True):  # smallest first, or the largest would swamp them
+        if out.is_cuda:
+            torch.addmm(out, lefts[i], rights[j], out_dtype=out.dtype, out=out)
+        else:
+            torch.addmm(out, lefts[i].float(), rights[j].float(), out=out)

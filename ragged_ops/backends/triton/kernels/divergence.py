@@ -14,7 +14,7 @@ from ragged_ops.backends.triton.kernels.logits import (
     sharpness_of,
     store_gradient,
 )
-from ragged_ops.backends.triton.kernels.numerics import IMPOSSIBLE, centre, row_sum
+from ragged_ops.backends.triton.kernels.numerics import IMPOSSIBLE, centre, exp, row_sum
 from ragged_ops.backends.triton.kernels.splits import merge, put, recentre, rounds, take
 from ragged_ops.vocab.divergence import Divergence
 from ragged_ops.vocab.logits import Logits, Rows
@@ -26,8 +26,8 @@ MAX_P, SUM_P, MAX_Q, SUM_Q, CROSS, ESCAPED, COLUMNS = map(tl.constexpr, range(7)
 def _terms(p, q, rows, y_p, y_q, max_p, max_q):
     """e_p, e_q, and d_p - d_q where it counts."""
     centred_p, centred_q = centre(y_p, max_p, sharpness_of(p, rows)), centre(y_q, max_q, sharpness_of(q, rows))
-    exps_p = tl.exp(centred_p)
-    return exps_p, tl.exp(centred_q), tl.where((exps_p == 0) | (y_q == IMPOSSIBLE), 0.0, centred_p - centred_q)
+    exps_p = exp(centred_p)
+    return exps_p, exp(centred_q), tl.where((exps_p == 0) | (y_q == IMPOSSIBLE), 0.0, centred_p - centred_q)
 
 
 @kernel
@@ -53,7 +53,7 @@ def _recentre(block, side, state, parts, splits, rows, slot):
 
 @triton.jit
 def _moved_cross(cross, sum_p, shift_p, shift_q):
-    decay = tl.exp(shift_p)
+    decay = exp(shift_p)
     return decay * (cross + tl.where(decay == 0, 0.0, shift_p - shift_q) * sum_p)
 
 
@@ -67,8 +67,8 @@ def divergence_merge(block, count, p, q, parts, splits, data):
     moved = _moved_cross(tl.load(state + CROSS), tl.load(state + SUM_P), shift_p, shift_q)
     crosses = _moved_cross(take(block, parts, splits, rows, CROSS), sums_p, shifts_p, shifts_q)
     tl.store(state + CROSS, moved + tl.sum(crosses.to(tl.float64), 1), real)
-    merge(state + SUM_P, real, tl.exp(shift_p), tl.exp(shifts_p) * sums_p)
-    merge(state + SUM_Q, real, tl.exp(shift_q), tl.exp(shifts_q) * take(block, parts, splits, rows, SUM_Q))
+    merge(state + SUM_P, real, exp(shift_p), exp(shifts_p) * sums_p)
+    merge(state + SUM_Q, real, exp(shift_q), exp(shifts_q) * take(block, parts, splits, rows, SUM_Q))
     merge(state + ESCAPED, real, 1.0, take(block, parts, splits, rows, ESCAPED))
     tl.store(state + MAX_P, max_p, real)
     tl.store(state + MAX_Q, max_q, real)

@@ -54,7 +54,7 @@ class Plans(NamedTuple):
 
 HOPPER = Plans(
     lean=Plan(128, 256, 64, warps=8, stages=4),
-    rich=Plan(128, 128, 64, warps=8, stages=3),
+    rich=Plan(128, 128, 64, warps=8, stages=4),
     pair=Plan(128, 64, 64, warps=8, stages=4),
     mixed=Plan(64, 128, 64, warps=4, stages=3),
     general=Plan(64, 64, 32, warps=4, stages=3),
@@ -91,10 +91,10 @@ def _index(device: torch.device) -> int:
     return device.index if device.type == "cuda" else -1
 
 
-def streaming_plan(width: int, most: int, warps: int = 4) -> Plan:
+def streaming_plan(width: int, most: int, per_warp: int = 1024) -> Plan:
     """For a kernel that is bound by memory: up to `most` columns of one row."""
     columns = min(triton.next_power_of_2(max(width, 1)), most)
-    return Plan(32 if INTERPRETED else 1, columns, warps=min(max(columns // 256, 1), warps))
+    return Plan(32 if INTERPRETED else 1, columns, warps=min(max(columns // per_warp, 1), 8))
 
 
 def _is_aligned(weight: Tensor) -> bool:
@@ -110,7 +110,7 @@ def plan_for(sides: Sequence[Logits], lean: bool = False) -> Plan:
     heads = [(each.x.table, each.weight) for each in sides if each.weight is not None]
     rich = side.mask is not None or side.bias is not None or side.softcap or side.rounding
     if not heads:
-        return streaming_plan(side.width, 2048 if rich or paired else 4096)
+        return streaming_plan(side.width, 1024 if rich or paired else 4096)
     chip = plans(side.x.table.device)
     if not all(weight.itemsize == 2 and _is_aligned(weight) for _, weight in heads):
         plan = chip.general

@@ -123,7 +123,7 @@ def sharpness_of(side, rows):
 def _project(block, side, rows, columns):
     inner = tl.arange(0, block.depth)
     hidden = pointers(side.x, rows, inner)
-    weight = tl.trans(pointers(side.weight, tl.minimum(columns, side.width - 1), inner))
+    weight = pointers(side.weight, tl.minimum(columns, side.width - 1), inner)
     end = side.dim
     if side.live is not None:  # a block of ignored rows does no work
         end *= tl.max(tl.load(side.live + rows).to(tl.int32))
@@ -132,9 +132,9 @@ def _project(block, side, rows, columns):
         if side.dim % block.depth == 0:
             a, b = tl.load(hidden), tl.load(weight)
         else:
-            inside = inner < side.dim - done
-            a, b = tl.load(hidden, inside[None, :], 0.0), tl.load(weight, inside[:, None], 0.0)
-        total = dot(a, b, total, block.precision)
+            inside = (inner < side.dim - done)[None, :]
+            a, b = tl.load(hidden, inside, 0.0), tl.load(weight, inside, 0.0)
+        total = dot(a, tl.trans(b), total, block.precision)
         hidden += block.depth
         weight += tl.full((), block.depth, tl.int64) * side.weight.column_stride
     return total

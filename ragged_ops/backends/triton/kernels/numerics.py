@@ -47,12 +47,18 @@ def dot(a, b, total, precision: tl.constexpr):
 
 
 @triton.jit
+def exp(x):
+    """`tl.exp` spends three more instructions a value on subnormal results, which no sum here can feel."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
 def tanh(x):
     """Near 0, where the formula with exp cancels, this takes a Pade approximant."""
     size, square = tl.abs(x), x * x
     small = size < 0.625
     above = tl.where(small, size * square * (315 + 14 * square), 2.0)
-    below = tl.where(small, 945 + square * (420 + 15 * square), tl.exp(2 * size) + 1)
+    below = tl.where(small, 945 + square * (420 + 15 * square), exp(2 * size) + 1)
     result = tl.where(small, size, 1.0) - above / below
     return tl.where(x < 0, -result, result)
 

@@ -31,7 +31,7 @@ def rounds(state: State, sides: Sequence[Logits], plan: Plan) -> Iterator[tuple[
     count, width = len(state.data), sides[0].width
     for columns in spans(width, MOST_SPLITS * plan.columns):
         splits = -((columns.start - columns.stop) // plan.columns)
-        merging = streaming_plan(splits, MOST_SPLITS, warps=8)
+        merging = streaming_plan(splits, MOST_SPLITS, per_warp=256)
         for rows in spans(count, MOST_PARTS // splits // 128 * 128):
             whole = (rows.stop - rows.start, columns.stop - columns.start) == (count, width)
             part = state if whole else state.select(rows)  # slicing would be much of a small call

@@ -18,7 +18,7 @@ from ragged_ops.backends.triton.kernels.logits import (
     sharpness_of,
     store_gradient,
 )
-from ragged_ops.backends.triton.kernels.numerics import IMPOSSIBLE, centre, floor, row_sum
+from ragged_ops.backends.triton.kernels.numerics import IMPOSSIBLE, centre, exp, floor, row_sum
 from ragged_ops.backends.triton.kernels.splits import merge, put, recentre, rounds, take
 from ragged_ops.vocab.logits import Logits, Rows
 from ragged_ops.vocab.stats import Stats
@@ -81,7 +81,7 @@ def stats_fold(block, count, side, query, parts, splits):
         put(parts, splits, rows, real, split, COUNT, tl.sum((y != IMPOSSIBLE).to(tl.int32), 1))
 
     centred = centre(y, maximum, sharpness_of(side, rows))
-    exps = tl.exp(centred)
+    exps = exp(centred)
     put(parts, splits, rows, real, split, SUM, row_sum(block, exps))
     if query.centred:
         put(parts, splits, rows, real, split, CENTRED, row_sum(block, exps * floor(centred)))
@@ -95,7 +95,7 @@ def stats_merge(block, count, side, query, parts, splits):
     state = query.data + rows * query.stride
     maxima, old = take(block, parts, splits, rows, MAX, IMPOSSIBLE), tl.load(state + MAX).to(tl.float32)
     maximum, shifts, shift = recentre(maxima, old, sharpness_of(side, rows))
-    decays, decay = tl.exp(shifts), tl.exp(shift)
+    decays, decay = exp(shifts), exp(shift)
     sums = take(block, parts, splits, rows, SUM)
     if query.centred:
         moved = tl.load(state + CENTRED) + floor(shift) * tl.load(state + SUM)
@@ -132,7 +132,7 @@ def stats_gradient(block, count, side, query, upstream, out):
     upstream += rows * query.stride
     sharpness = sharpness_of(side, rows)
     centred = centre(y, tl.load(query.data + rows * query.stride + MAX).to(tl.float32), sharpness)
-    exps = tl.exp(centred)
+    exps = exp(centred)
 
     factor = (tl.load(upstream + SUM) + tl.load(upstream + CENTRED)).to(tl.float32)[:, None] * sharpness
     if query.centred:

@@ -1,0 +1,155 @@
+"""What the kit's small cases cannot reach. `test_interpreter` runs these on a CPU, and `test_device` on a GPU."""
+
+from math import inf
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ragged_ops as ro
+from ragged_ops import functional as F
+from ragged_ops.backends.triton import head as tiles
+from ragged_ops.backends.triton.backend import INTERPRETED
+from ragged_ops.backends.triton.kernels import launch, splits
+from tests.ranks import run_ranks
+from tests.vocab import test_parallel
+
+DEVICE = "cpu" if INTERPRETED else "cuda"
+OUTPUTS = ("entropy", "logsumexp", "argmax", "rank", "mean_logit", "log_sum_sq_probs")
+interpreted = pytest.mark.skipif(not INTERPRETED, reason="about the interpreter")
+
+
+def head(rows, vocab, dim, dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    hidden, weight = torch.randn(rows, dim), torch.randn(vocab, dim) * 3 / dim**0.5
+    return hidden.to(DEVICE, dtype), weight.to(DEVICE, dtype), torch.randint(vocab, [rows]).to(DEVICE)
+
+
+def outcome(function, backend, *inputs, loss_scale=1.0, **options):
+    """The results by name, then the gradients. The reference works in float64."""
+    inputs = [x.double() if backend == "reference" and x.is_floating_point() else x.clone() for x in inputs]
+    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    result = function(*inputs, backend=backend, **options)
+    named = {"result": result} if torch.is_tensor(result) else vars(result)
+    named = {name: value for name, value in named.items() if torch.is_tensor(value)}
+    loss = sum(value.sum() for value in named.values() if value.requires_grad) * loss_scale
+    return named, torch.autograd.grad(loss, leaves)
+
+
+def assert_agrees(function, *inputs, **options):
+    (results, grads), (right, right_grads) = (outcome(function, b, *inputs, **options) for b in ("triton", "reference"))
+    assert_close(results, right, atol=1e-4, rtol=0, check_dtype=False)
+    for grad, expected in zip(grads, right_grads, strict=True):
+        bound = max(torch.finfo(grad.dtype).eps, 2e-5) * expected.abs().max().item()
+        assert_close(grad.double(), expected, atol=bound, rtol=0)
+
+
+@pytest.mark.parametrize("chip", [launch.HOPPER, launch.AMPERE, launch.CDNA], ids=["hopper", "ampere", "cdna"])
+def test_a_chips_own_blocks_cover_every_row_and_column(monkeypatch, chip):
+    """A whole group of blocks of rows and part of another, with a block of ignored rows among them."""
+    if INTERPRETED:
+        monkeypatch.setattr(launch, "plans", lambda device: chip)
+    hidden, weight, targets = head(9 * chip.lean.rows + 5, chip.lean.columns + 7, 80, torch.bfloat16)
+    targets[120:260], hidden[120:260] = -100, torch.nan
+    assert_agrees(F.linear_logprobs, hidden, weight, targets, outputs=("entropy",))
+
+
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_rounds_and_tiles_merge(monkeypatch, top_k):
+    """Sizes at which a call takes several launches each way, scaled down."""
+    if INTERPRETED:
+        monkeypatch.setattr(launch, "plans", lambda device: launch.Plans(*[launch.Plan(64, 32, 32)] * 5))
+    for module, name, value in [
+        (splits, "MOST_SPLITS", 2),
+        (splits, "MOST_PARTS", 256),
+        (tiles, "TILE_ROWS", 96),
+        (tiles, "TILE_WIDTH", 48),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    hidden, weight, targets = head(130, 75, 20)
+    weight[70] = weight[3]  # a tie between rounds
+    options = {"temperature": torch.linspace(0.5, 2, 130, device=DEVICE), "logit_scale": 0.7}
+    assert_agrees(F.linear_logprobs, hidden, weight, targets, outputs=OUTPUTS, top_k=top_k, **options)
+    if top_k == 1:
+        assert_agrees(F.linear_kl, hidden, weight, *head(130, 75, 9, seed=1)[:2], **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_wide_hidden_states_are_not_rounded_to_the_weight(dtype):
+    hidden, weight, targets = head(5, 300, 64)
+    assert_agrees(F.linear_logprobs, hidden, weight.to(dtype), targets, outputs=("entropy",))
+
+
+def test_a_float16_gradient_does_not_underflow():
+    """Each probability times the loss's scale is below float16's least value, but their sum is not."""
+    hidden, weight, targets = head(3, 4000, 16, torch.float16)
+    weight = torch.full_like(weight, 100).index_fill(0, targets, 0)
+    assert_agrees(F.linear_logprobs, hidden * 0, weight, targets, loss_scale=1e-4)
+
+
+@pytest.mark.parametrize("cap", [0.5, 30.0, 1e4])
+def test_softcap_is_accurate_at_every_size(cap):
+    values = torch.cat([torch.logspace(-6, 6, 500), torch.tensor([0.625 * cap, 0, inf])]).to(DEVICE)
+    bias, zeros = torch.cat([values, -values[:-1]]), torch.zeros(2 * len(values) - 1, 16, device=DEVICE)
+    capped = F.unembed(zeros[0], zeros, bias, softcap=cap, backend="triton")
+    assert_close(capped.double(), cap * (bias.double() / cap).tanh(), atol=0, rtol=5e-7)
+
+
+def test_a_row_gives_the_same_bits_at_any_alignment():
+    logits = torch.randn(2, 8208, device=DEVICE).bfloat16() * 3
+    shifted = torch.empty(2, 8211, dtype=logits.dtype, device=DEVICE)[:, 3:].copy_(logits)
+    assert torch.equal(F.entropy(shifted, backend="triton"), F.entropy(logits, backend="triton"))
+
+
+def test_rows_wider_than_a_block():
+    hidden, weight, _ = head(2, 3, 2100)
+    assert_agrees(F.unembed, hidden + 3, weight, norm="layer")
+    assert_agrees(F.linear_entropy, hidden, weight, support=([0, 2, 1, 2], [0, 2, 4]))
+    config = ro.RotaryConfig(head_dim=700, rotary_dim=600, device=DEVICE)
+    q, batch = torch.randn(3, 11, 700, device=DEVICE), ro.RaggedBatch([0, 3], device=DEVICE)
+    for interleaved in (False, True):
+        ours, right = (ro.build(config.replace(backend=b, interleaved=interleaved)) for b in ("triton", "reference"))
+        assert_close(ours(q, q[:, :2], batch), right(q, q[:, :2], batch))
+
+
+@pytest.mark.parametrize("norm", ["rms", "layer"])
+def test_the_norm_compiles_whole(norm):
+    hidden, weight, _ = head(7, 20, 24)
+    module = ro.build(ro.UnembedConfig(model_dim=24, vocab_size=20, norm=norm, backend="triton", device=DEVICE))
+    batch, gamma = ro.RaggedBatch([0, 3, 7], device=DEVICE), weight[0] + 1
+
+    def step(call):
+        return outcome(lambda x, gamma, backend: call(x, weight, batch, gamma=gamma).sin(), "triton", hidden, gamma)
+
+    assert_close(step(torch.compile(module, fullgraph=True, backend="aot_eager")), step(module))
+
+
+def check_shards(rank, world_size):
+    import tests.backends.triton.interpreter  # noqa: F401
+
+    test_parallel.check_every_option_equals_one_process(rank, world_size, "triton")
+    test_parallel.check_unembed(rank, world_size, "triton")
+    return "passed"
+
+
+@interpreted
+def test_on_real_ranks():
+    assert run_ranks(check_shards, 2) == ["passed"] * 2
+
+
+@interpreted
+def test_auto_never_picks_the_interpreter():
+    for device in ("cpu", "cuda"):
+        config = ro.EntropyConfig(vocab_size=9, device=device)
+        assert ro.explain(config).backend != "triton"
+        assert ro.explain(config.replace(backend="triton")).backend == "triton"
+
+
+@interpreted
+def test_an_access_out_of_bounds_would_be_seen():
+    from ragged_ops.backends.triton.kernels.dots import dots
+    from ragged_ops.vocab.logits import Rows
+
+    table = torch.zeros(50, 4)[:2]
+    with pytest.raises(Exception, match="reached outside"):
+        dots(Rows(table, torch.tensor([2])), Rows(table, torch.tensor([0])), torch.empty(1))

@@ -1,0 +1,114 @@
+"""On a real GPU. The conformance kit runs there from tests/testing."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import ragged_ops as ro
+from ragged_ops import functional as F
+
+pytestmark = pytest.mark.gpu
+BACKENDS = pytest.mark.parametrize("backend", ["triton", "torch"])
+VOCAB, DIM = 151_936, 896
+
+
+def draw(*shape, std=1.0):
+    return (torch.randn(shape, device="cuda") * std).bfloat16()
+
+
+@contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def training_step(backend):
+    """Some tensors, and a function that takes them through every op, forward and backward."""
+    batch, ids = ro.RaggedBatch([0, 9, 40], [2, 5], device="cuda"), torch.randint(5000, [40], device="cuda")
+    ids[20] = -100
+    leaves = hidden, weight, gamma = [each.requires_grad_() for each in (draw(40, 128), draw(5000, 128), draw(128))]
+    where = {"backend": backend, "device": "cuda", "dtype": "bfloat16"}
+    head = {"vocab_size": 5000, "model_dim": 128} | where
+    logprob = ro.build(ro.LogProbConfig(**head, outputs=("entropy", "rank"), top_k=3))
+    unembed, kl = ro.build(ro.UnembedConfig(**head, norm="rms")), ro.build(ro.KLConfig(**head))
+    rotary = ro.build(ro.RotaryConfig(head_dim=64, **where))
+    attention = ro.build(ro.AttentionConfig(head_dim=64, device="cuda", dtype="bfloat16"))
+    support = torch.arange(80, device="cuda"), torch.arange(0, 81, 2, device="cuda")
+
+    def step():
+        heads = hidden.view(40, 2, 64)
+        results = [
+            logprob(hidden, ids, batch, weight).sum(),
+            unembed(hidden, weight, batch, gamma=gamma),
+            kl(hidden, hidden * 0.5, batch, weight_p=weight, weight_q=weight),
+            F.logprobs(hidden @ weight.T, ids, backend=backend).logprobs,
+            F.linear_entropy(hidden, weight, support=support, backend=backend),
+            attention(*rotary(heads, heads, batch), heads, batch),
+        ]
+        return [each.detach() for each in results], torch.autograd.grad(sum(each.sum() for each in results), leaves)
+
+    return leaves, step
+
+
+def test_auto_selects_triton():
+    assert ro.explain(ro.LogProbConfig(vocab_size=9, device="cuda", dtype="bfloat16")).backend == "triton"
+
+
+def test_kernel_checks(python):
+    python("-m", "pytest", "-q", "tests/backends/triton/kernel_checks.py", interpret=False)
+
+
+@BACKENDS
+def test_nothing_waits_for_the_host(backend):
+    (hidden, weight, _), step = training_step(backend)
+    step()
+    with no_waiting():
+        step()
+        F.linear_logprobs(hidden[:2], weight, [1, 2], temperature=[1.0, 2.0], mask=[0], backend=backend)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            hidden.sum().item()
+
+
+@BACKENDS
+def test_a_captured_graph_follows_its_inputs(backend):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        leaves, step = training_step(backend)
+        step()
+        with torch.cuda.graph(graph, stream=stream):
+            results, grads = step()
+        leaves[0].detach().normal_()
+        graph.replay()
+        expected, expected_grads = step()
+        assert_close(results, expected)
+        for grad, right in zip(grads, expected_grads, strict=True):  # some of PyTorch's gradients use atomics
+            assert_close(grad, right, rtol=0, atol=right.abs().max().item() / 100)
+
+
+@BACKENDS
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_accuracy_at_a_full_vocabulary_with_tf32_on(cuda_matmul, backend, dtype):
+    cuda_matmul.fp32_precision = "tf32"
+    hidden, weight = torch.randn(70, DIM, device="cuda"), torch.randn(VOCAB, DIM, device="cuda") * 2 / DIM**0.5
+    hidden, weight, targets = hidden.to(dtype), weight.to(dtype), torch.randint(VOCAB, [70], device="cuda")
+    ours = F.linear_logprobs(hidden, weight, targets, outputs=("entropy",), backend=backend)
+    right = F.linear_logprobs(hidden.double(), weight.double(), targets, outputs=("entropy",), backend="reference")
+    assert_close((ours.logprobs, ours.entropy), (right.logprobs, right.entropy), atol=1e-4, rtol=0, check_dtype=False)
+
+
+def test_a_row_gives_the_same_bits_in_a_large_batch():
+    hidden, weight = draw(4000, DIM), draw(VOCAB, DIM, std=0.07)
+    whole = F.linear_entropy(hidden, weight, backend="triton")
+    for rows in (slice(0, 1), slice(1237, 1245), slice(3999, None)):
+        assert torch.equal(F.linear_entropy(hidden[rows], weight, backend="triton"), whole[rows])
+
+
+def test_more_logits_than_32_bits_can_count():
+    logits = torch.zeros(2**31 // VOCAB + 2, VOCAB, dtype=torch.bfloat16, device="cuda")
+    logits[-1].normal_()
+    assert torch.equal(F.entropy(logits, backend="triton")[-1], F.entropy(logits[-1], backend="triton"))

@@ -1,0 +1,46 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ragged_ops as ro
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """A GPU and a Triton, as far as selection can tell."""
+
+    def describe(gpus=1, capability=(9, 0), triton="3.6.0+git1a2b"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+        monkeypatch.setitem(sys.modules, "triton", triton and SimpleNamespace(__version__=triton))
+        monkeypatch.setenv("CC", "cc")
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    "config", [ro.KLConfig(vocab_size=9, device="cuda"), ro.RotaryConfig(head_dim=8, device="cuda")]
+)
+def test_auto_takes_it_on_a_gpu_unless_the_inputs_are_float64(machine, config):
+    machine()
+    assert ro.explain(config).backend == "triton"
+    assert ro.explain(config.replace(dtype="float64")).backend == "torch"
+
+
+@pytest.mark.parametrize(
+    ("lack", "reason"),
+    [
+        ({"gpus": 0}, "no CUDA or ROCm device"),
+        ({"triton": None}, "Triton cannot be imported"),
+        ({"triton": "3.5.1"}, "needs Triton 3.6 or later, not 3.5.1"),
+        ({"capability": (7, 5)}, "compute capability 8.0"),
+    ],
+)
+def test_without_what_it_needs_torch_runs_and_the_reason_is_given(machine, lack, reason):
+    machine(**lack)
+    selection = ro.explain(ro.EntropyConfig(vocab_size=9, device="cuda"))
+    assert selection.backend == "torch"
+    assert reason in str(selection)
