@@ -1,7 +1,8 @@
 """Sequences packed end to end, and the indices that the ops derive from their bounds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from operator import add, sub
 from typing import Any
 
 import torch
@@ -34,20 +35,21 @@ def _device_of(values: Integers, device: torch.device | str | None) -> torch.dev
     return torch.device(device or (values.device if isinstance(values, Tensor) else "cpu"))
 
 
-class _derived:
-    """A cached attribute that `torch.compile` can trace, and that outlives inference mode."""
+def _derived(compute: Callable[["RaggedBatch"], Tensor]) -> Any:
+    """A cached, read-only tensor. Kernels trust these indices, so one that was edited in place is computed again."""
+    name = compute.__name__
 
-    def __init__(self, compute: Any) -> None:
-        self.compute, self.name, self.__doc__ = compute, compute.__name__, compute.__doc__
-
-    def __get__(self, batch: Any, owner: type) -> Any:
-        if batch is None:
-            return self
+    def get(batch: "RaggedBatch") -> Tensor:
         if torch.compiler.is_compiling():
-            return self.compute(batch)
-        with torch.inference_mode(False):  # autograd cannot save an inference tensor
-            value = batch.__dict__[self.name] = self.compute(batch)
-        return value
+            return compute(batch)
+        tensor, version = batch._cache.get(name, (None, None))
+        if tensor is None or tensor._version != version:
+            with torch.inference_mode(False):  # autograd cannot save an inference tensor
+                tensor = compute(batch)
+            batch._cache[name] = tensor, tensor._version
+        return tensor
+
+    return property(get, doc=compute.__doc__)
 
 
 class RaggedBatch:
@@ -77,23 +79,33 @@ class RaggedBatch:
                 raise ValueError(f"prompt_lens[{index}] is {prompt}, but that sequence has {length} tokens")
         self._describe(lengths, prompts, _counts("offsets", offsets, len(lengths)), _device_of(cu_seqlens, device))
 
-    def _describe(self, lengths: list[int], prompts: list[int], offsets: list[int], device: torch.device) -> None:
-        self.device = device
-        self.host_lengths = tuple(lengths)
-        self.host_prompt_lens = tuple(prompts)
-        self.host_offsets = tuple(offsets)
-        self.num_tokens = sum(lengths)
-        self.max_length = max([0, *lengths])
-        self._scored_lengths = [max(n - max(prompt, 1), 0) for n, prompt in zip(lengths, prompts, strict=True)]
-        self.num_scored = sum(self._scored_lengths)
-
-    @classmethod
-    def _trusted(
-        cls, lengths: list[int], prompts: list[int], offsets: list[int], device: torch.device
+    def _describe(
+        self,
+        lengths: Sequence[int],
+        prompts: Sequence[int],
+        offsets: Sequence[int],
+        device: torch.device,
+        padding: tuple[list[int], int] | None = None,
+        with_scored: bool = True,
     ) -> "RaggedBatch":
-        batch = object.__new__(cls)
-        batch._describe(lengths, prompts, offsets, device)
-        return batch
+        self.device = device
+        self.host_lengths, self.host_prompt_lens, self.host_offsets = tuple(lengths), tuple(prompts), tuple(offsets)
+        self.num_tokens, self.max_length = sum(lengths), max(lengths, default=0)
+        self._padding = padding
+        """Each sequence's first column and the width, in the padded layout that the batch came from."""
+        self._cache: dict[str, tuple[Tensor, int]] = {}
+        # Every index derives from these tensors and not from the lists, so a compiled graph serves any batch.
+        self._columns = self._tensor([lengths, prompts, offsets])
+        self._filled_lengths = self._tensor([length for length in lengths if length])
+        self.num_scored = sum(max(length - max(prompt, 1), 0) for length, prompt in zip(lengths, prompts, strict=True))
+        self._scored = self._scored_batch() if with_scored else None
+        return self
+
+    def _scored_batch(self) -> "RaggedBatch":
+        skips = [min(max(p, 1), length) for length, p in zip(self.host_lengths, self.host_prompt_lens, strict=True)]
+        lengths, offsets = list(map(sub, self.host_lengths, skips)), list(map(add, self.host_offsets, skips))
+        padding = self._padding and (list(map(add, self._padding[0], skips)), self._padding[1])
+        return object.__new__(RaggedBatch)._describe(lengths, [0] * len(skips), offsets, self.device, padding, False)
 
     @classmethod
     def from_lengths(
@@ -133,30 +145,24 @@ class RaggedBatch:
         if gapped.any():
             raise ValueError(f"attention_mask row {gapped.nonzero()[0].item()} has padding between its tokens")
         batch = cls.from_lengths(real.sum(1), prompt_lens, offsets)
-        batch._padding = ((real.cumsum(1) == 0).sum(1).tolist(), mask.shape[1])
-        return batch
-
-    _padding: tuple[list[int], int] | None = None
-    """Each sequence's first column and the width, in the padded layout that the batch came from."""
+        padding = (real.cumsum(1) == 0).sum(1).tolist(), mask.shape[1]
+        return batch._describe(batch.host_lengths, batch.host_prompt_lens, batch.host_offsets, batch.device, padding)
 
     def to(self, device: torch.device | str) -> "RaggedBatch":
         """This layout, with its tensors on `device`."""
         if torch.device(device) == self.device:
             return self
-        batch = self._trusted(
-            [*self.host_lengths], [*self.host_prompt_lens], [*self.host_offsets], torch.device(device)
-        )
-        batch._padding = self._padding
-        return batch
+        layout = self.host_lengths, self.host_prompt_lens, self.host_offsets
+        return object.__new__(RaggedBatch)._describe(*layout, torch.device(device), self._padding)
 
     def __len__(self) -> int:
-        return len(self.host_lengths)
+        return self._columns.shape[1]
 
     def __repr__(self) -> str:
         return f"RaggedBatch({len(self)} sequences, {self.num_tokens} tokens, {self.num_scored} scored)"
 
-    def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64).to(self.device, non_blocking=True)
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return send(torch.tensor(values, dtype=torch.int64, device="cpu"), self.device)
 
     def _counting_from(self, firsts: Tensor) -> Tensor:
         """For each token, its sequence's value in `firsts` plus its index in that sequence."""
@@ -165,24 +171,24 @@ class RaggedBatch:
 
     @_derived
     def cu_seqlens(self) -> Tensor:
-        return self._tensor([0, *self.host_lengths]).cumsum(0)
+        return torch.nn.functional.pad(self._columns[0].cumsum(0), (1, 0))
 
     @_derived
     def lengths(self) -> Tensor:
-        return self._tensor(self.host_lengths)
+        return self._columns[0].clone()
 
     @_derived
     def prompt_lens(self) -> Tensor:
-        return self._tensor(self.host_prompt_lens)
+        return self._columns[1].clone()
 
     @_derived
     def offsets(self) -> Tensor:
-        return self._tensor(self.host_offsets)
+        return self._columns[2].clone()
 
     @_derived
     def sequence_ids(self) -> Tensor:
         """The sequence of each token."""
-        return torch.arange(len(self), device=self.device).repeat_interleave(self.lengths, output_size=self.num_tokens)
+        return torch.repeat_interleave(self._columns[0], output_size=self.num_tokens)
 
     @_derived
     def positions(self) -> Tensor:
@@ -192,23 +198,17 @@ class RaggedBatch:
     @_derived
     def last_rows(self) -> Tensor:
         """The last row of each sequence that has one."""
-        return self._tensor([length for length in self.host_lengths if length]).cumsum(0) - 1
+        return self._filled_lengths.cumsum(0) - 1
 
-    @_derived
+    @property
     def scored(self) -> "RaggedBatch":
         """The scored tokens as a batch of their own: all but each sequence's prompt and first token."""
-        skipped = [length - scored for length, scored in zip(self.host_lengths, self._scored_lengths, strict=True)]
-        offsets = [offset + skip for offset, skip in zip(self.host_offsets, skipped, strict=True)]
-        batch = self._trusted(self._scored_lengths, [0] * len(self), offsets, self.device)
-        if self._padding:
-            firsts, width = self._padding
-            batch._padding = ([first + skip for first, skip in zip(firsts, skipped, strict=True)], width)
-        return batch
+        return self._scored_batch() if self._scored is None else self._scored
 
     @_derived
     def scored_tokens(self) -> Tensor:
         """The index of each scored token."""
-        scored: RaggedBatch = self.scored
+        scored = self.scored
         return scored._counting_from(self.cu_seqlens[1:] - scored.lengths)
 
     @_derived
@@ -228,10 +228,9 @@ class RaggedBatch:
         self.check_rows("values", values)
         result = torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.int64
         wide = torch.float64 if values.is_floating_point() and not values.is_mps else result
-        totals = values.new_zeros((len(self), *values.shape[1:]), dtype=wide)
-        return totals.index_add(0, send(self.sequence_ids, values.device), values[: self.num_tokens].to(wide)).to(
-            result
-        )
+        totals = values.new_zeros((self._columns.shape[1], *values.shape[1:]), dtype=wide)
+        owners = send(self.sequence_ids, values.device)
+        return totals.index_add(0, owners, values[: self.num_tokens].to(wide)).to(result)
 
     def mean(self, values: Tensor) -> Tensor:
         """Each sequence's mean of `[tokens, ...]` values, and 0 for an empty sequence."""

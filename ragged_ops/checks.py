@@ -1,11 +1,13 @@
-"""Checks of tensors' values that never make a GPU wait for the host."""
+"""Checks of tensors that never make a GPU wait for the host."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def require(holds: Tensor, message: str, values: Tensor | None = None) -> None:
@@ -24,11 +26,35 @@ def send(tensor: Tensor, device: torch.device | str) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
+def replicated(name: str, value: Any) -> Any:
+    """`value`, or if it is a DTensor, the copy that every rank must then hold."""
+    if not hasattr(value, "device_mesh"):
+        return value
+    if not all(placement.is_replicate() for placement in value.placements):
+        raise ValueError(f"{name} is a DTensor placed as {value.placements}; it must be replicated")
+    return value.to_local()
+
+
+def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
+    """Whether a kernel may be called directly: the tensors are plain memory, and nothing records or transforms ops."""
+    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack():
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    recording = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES or tensor.is_neg() or (recording and tensor.requires_grad):
+            return False
+    return True
+
+
 def as_integers(name: str, values: Any, device: torch.device | str | None = None) -> Tensor:
     """`values` as an int64 tensor. Floats and bools are refused, not rounded."""
-    if isinstance(values, Tensor) and values.dtype == torch.int64 and device in (None, values.device):
+    if type(values) is Tensor and values.dtype == torch.int64 and device in (None, values.device):
         return values
-    tensor = torch.as_tensor(values)
+    tensor = torch.as_tensor(replicated(name, values))
     if tensor.dtype not in INTEGER_DTYPES and tensor.numel():
         raise ValueError(f"{name} must hold integers, not {tensor.dtype}")
     return send(tensor, device or tensor.device).long()

@@ -178,7 +178,7 @@ class Registry(Generic[ModuleT]):
             raise SelectionError(f"unknown {self.op} backend {config.backend!r}; valid backends: {valid}")
         winner, candidates = None, []
         for name, module in backends.items():
-            # Availability can be slow to learn (it may import a compiler), so only a possible winner is asked.
+            # Availability can be slow to learn (it may import a compiler), so it is asked last.
             reasons = module.unsupported(config) or module.unavailable()
             fits = not reasons
             if fits:

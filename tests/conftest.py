@@ -1,6 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or each TRL trainer reports itself
 
 # Property tests draw the same examples on every run, and are never timed.
 settings.register_profile(

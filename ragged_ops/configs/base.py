@@ -54,6 +54,8 @@ class StrictModel(BaseModel):
         for name, value in data.items():
             if isinstance(value, bool) and not isinstance(getattr(model, name), bool):  # `softcap: yes` became 1.0
                 raise FieldError(f"{name} must be a number, not {value}", name)
+            if hasattr(value, "requires_grad"):  # it would be read once, and get no gradient
+                raise FieldError(f"{name} must be a number, not a tensor", name)
         return model
 
     def replace(self, **changes: Any) -> Any:

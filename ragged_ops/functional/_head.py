@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ragged_ops.checks import as_integers
@@ -15,7 +16,12 @@ from ragged_ops.vocab.scores import TokenScores
 
 
 def _module(
-    config_class: type[OpConfig], x: Tensor, weight: Tensor | None, shard: VocabShard | None, options: dict[str, Any]
+    config_class: type[OpConfig],
+    x: Tensor,
+    weight: Tensor | None,
+    shard: VocabShard | None,
+    options: dict[str, Any],
+    *others: Tensor | None,
 ) -> Any:
     """The module for these tensors. `options` are fields of its config, which rejects those that it does not have."""
     if not x.is_floating_point():
@@ -24,7 +30,11 @@ def _module(
         raise ValueError(f"weight must be [vocab, model_dim], not {list(weight.shape)}")
     vocab_size = shard.vocab_size if shard else x.shape[-1] if weight is None else weight.shape[0]
     model_dim = None if weight is None else weight.shape[1]
-    dtype = x.dtype if weight is None or x.itemsize >= weight.itemsize else weight.dtype
+    dtype = (
+        torch.float64
+        if any(each is not None and each.dtype == torch.float64 for each in (weight, *others))
+        else x.dtype
+    )
     return cached_module(
         config_class, shard, vocab_size=vocab_size, model_dim=model_dim, dtype=dtype, device=x.device.type, **options
     )
@@ -49,7 +59,7 @@ def _scores(
     if targets.shape != layout.shape:
         raise ValueError(f"targets must have shape {list(layout.shape)}, one for each row, not {list(targets.shape)}")
     options["outputs"] = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    module = _module(LogProbConfig, x, weight, shard, options)
+    module = _module(LogProbConfig, x, weight, shard, options, bias)
     weights = (weight, bias, None, None)
     scores: TokenScores = module._score(layout, x, targets.flatten(), weights, temperature, mask, score_ids, support)
     return scores
@@ -83,7 +93,7 @@ def _entropy(
     **options: Any,
 ) -> Tensor:
     layout = RowLayout.every_row("logits" if weight is None else "hidden", x)
-    module = _module(EntropyConfig, x, weight, shard, options)
+    module = _module(EntropyConfig, x, weight, shard, options, bias)
     entropies: Tensor = module._entropy(layout, x, (weight, bias, None, None), temperature, mask, support)
     return entropies
 
@@ -111,9 +121,7 @@ def _kl(
 ) -> Tensor:
     layout = RowLayout.every_row("p", p[0])
     options["model_dim_q"] = None if q[1] is None else q[1].shape[-1]
-    module = _module(
-        KLConfig, q[0] if p[1] is not None and q[0].itemsize > p[0].itemsize else p[0], p[1], shard, options
-    )
+    module = _module(KLConfig, p[0], p[1], shard, options, p[2], *q)
     sides = [(x, (weight, bias, None, None)) for x, weight, bias in (p, q)]
     divergences: Tensor = module._divergence(layout, *sides, temperature, temperature_q, mask, support)
     return divergences
@@ -159,5 +167,5 @@ def unembed(
     Further options: `norm`, `eps`, `logit_scale`, `softcap`, `logits_dtype`, `backend` and `batch_invariant`.
     """
     layout = RowLayout.every_row("hidden", hidden)
-    module = _module(UnembedConfig, hidden, weight, shard, options)
+    module = _module(UnembedConfig, hidden, weight, shard, options, bias, gamma, beta)
     return layout.unflatten(module._unembed(layout, hidden, (weight, bias, gamma, beta), temperature, mask, gather))

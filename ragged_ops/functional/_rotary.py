@@ -30,6 +30,8 @@ def rotary(
     if x.ndim not in (3, 4):
         raise ValueError(f"x must be [tokens, heads, head_dim] or [batch, seq, heads, head_dim], not {list(x.shape)}")
     _check_tables(x, cos, sin)
+    if positions is not None:
+        cos, sin = _look_up(cos, sin, as_integers("positions", positions, x.device))
     if rotary_dim is None:
         rotary_dim = _infer_rotary_dim(x, sin)
     elif cos.shape[-1] not in (rotary_dim // 2, rotary_dim):
@@ -45,8 +47,6 @@ def rotary(
         device=x.device.type,
     )
     module.check_inputs(x=x)
-    if positions is not None:
-        cos, sin = _look_up(cos, sin, as_integers("positions", positions, x.device))
     if cos.shape[-1] == rotary_dim:
         cos, sin = _half_width(cos, sin)
     cos, sin = (_for_each_token(x, table, "the tables" if positions is None else "positions") for table in (cos, sin))
@@ -82,26 +82,21 @@ def _infer_rotary_dim(x: Tensor, sin: Tensor) -> int:
         )
     if width >= 4 and width % 2 == 0:
         # The shape cannot tell a half-width table from a full-width one for part of the head, but its values can.
-        sample = sin.flatten(0, -2)[-2:]
-        halves, neighbours = _repeats(sample)
+        # One pair of columns for each way of repeating is enough, if it agrees in every row.
+        first = sin[..., 0]
+        halves, neighbours = (first == sin[..., width // 2]).all(), (first == sin[..., 1]).all()
         require(
-            ~((halves | neighbours) & sample.any()),
+            ~((halves | neighbours) & first.any()),
             f"the tables hold each value twice: pass rotary_dim={width} if they are full-width, or {2 * width} if not",
         )
     return 2 * width
 
 
-def _repeats(table: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether a table's rows repeat as halves (abcabc), and whether as neighbours (aabbcc)."""
-    half = table.shape[-1] // 2
-    return (table[..., :half] == table[..., half:]).all(), (table[..., 0::2] == table[..., 1::2]).all()
-
-
 def _half_width(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Models repeat their tables in either way, whichever way they pair a head's values."""
-    halves, neighbours = _repeats(sin)
-    require(halves | neighbours, "full-width tables must hold each value twice, as halves or as neighbours")
+    """Models repeat their tables as halves (abcabc) or as neighbours (aabbcc), however they pair a head's values."""
     half = cos.shape[-1] // 2
+    halves, neighbours = (sin[..., :half] == sin[..., half:]).all(), (sin[..., 0::2] == sin[..., 1::2]).all()
+    require(halves | neighbours, "full-width tables must hold each value twice, as halves or as neighbours")
     cos, sin = (torch.where(halves, table[..., :half], table[..., 0::2]) for table in (cos, sin))
     return cos, sin
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ragged_ops.batch import RaggedBatch
-from ragged_ops.checks import as_integers, require, send
+from ragged_ops.checks import as_integers, replicated, require, send
 from ragged_ops.vocab.logits import Rows
 from ragged_ops.vocab.stats import state_dtype
 from ragged_ops.vocab.support import Support
@@ -17,6 +17,9 @@ from ragged_ops.vocab.support import Support
 Temperature = float | Tensor
 Mask = Tensor | Collection[int]
 SupportArgument = tuple[Any, Any]
+
+FEW_IDS = 4
+"""So many special tokens may all be 0 or 1. A longer run of 0s and 1s is a mask of the wrong dtype."""
 
 
 @dataclass(slots=True)
@@ -70,7 +73,7 @@ class RowLayout:
             return float(value)
         if value.requires_grad and torch.is_grad_enabled():
             raise ValueError("temperature gets no gradient: detach it, or divide the input by it instead")
-        value = send(value.detach().to(state_dtype(self.device)), self.device)
+        value = send(replicated("temperature", value).detach().to(state_dtype(self.device)), self.device)
         if not value.ndim:
             return value.expand(self.count)
         index = self._index_into("temperature", value.shape)
@@ -79,11 +82,14 @@ class RowLayout:
     def mask(self, mask: Mask | None, vocab_size: int) -> Rows | None:
         if mask is None:
             return None
-        banned = mask if isinstance(mask, Tensor) else torch.tensor(list(mask))
+        banned: Tensor = replicated("mask", mask) if isinstance(mask, Tensor) else torch.tensor(list(mask))
         if banned.dtype != torch.bool:
-            if banned.ndim != 1 or len(banned) == vocab_size:  # 0s and 1s would be misread as ids
-                raise ValueError(f"a mask over the vocabulary must be bool (True = banned), not {banned.dtype}")
+            not_ids = f"a mask over the vocabulary must be bool (True = banned), not {banned.dtype}"
+            if banned.ndim != 1 or len(banned) == vocab_size:
+                raise ValueError(not_ids)
             ids = as_integers("mask", banned)
+            if len(ids) > FEW_IDS:
+                require(ids.max() > 1, not_ids)
             require((ids >= 0) & (ids < vocab_size), f"the ids in mask must lie in [0, {vocab_size})", ids)
             allowed = torch.zeros(vocab_size, dtype=torch.bool, device=self.device)
             banned = allowed.index_fill(0, send(ids, self.device), True)

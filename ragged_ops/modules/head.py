@@ -96,6 +96,9 @@ class HeadBase(ModuleBase[HeadConfigT]):
 
         rows = Rows(x, layout.index)
         if head.norm:
+            learned = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (gamma, beta))
+            if learned and shard is not None and not shard.reduce_hidden_grad:
+                raise ValueError("with reduce_hidden_grad=False, gamma and beta would get only this rank's gradient")
             rows = Rows(x.reshape(-1, x.shape[-1]), layout.index)
             if ignored is not None:  # a NaN in an ignored row must not reach gamma's gradient
                 rows = Rows(rows.read().masked_fill(ignored[:, None], 1))

@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from ragged_ops.checks import may_skip_dispatcher
 from ragged_ops.modules.rotary import RotaryBase, RotaryRegistry
 
 __all__ = ["RotaryKernel"]
@@ -41,14 +43,18 @@ class RotaryKernel(RotaryBase):
             results = self.rotate(tensors, cos, sin, config.interleaved, False, False)
             return _overwrite(tensors, results) if config.inplace else results
         arguments = (cos, sin, config.interleaved, False, self.backend)
-        needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if may_skip_dispatcher(*tensors, cos, sin):
+            if not config.inplace:
+                return _rotate(tensors, *arguments)
+            _rotate_(tensors, *arguments)
+            return tensors
+        if not compiling and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise NotImplementedError("forward-mode derivatives of rotary need backend='reference'")
         if not config.inplace:
-            return list((_OPS.rotate if needs_grad or compiling else _rotate)(tensors, *arguments))
-        if compiling and needs_grad:
-            return _overwrite(tensors, _OPS.rotate(tensors, *arguments))
-        if not needs_grad:
-            (_OPS.rotate_ if compiling else _rotate_)(tensors, *arguments)
-        elif _are_disjoint(tensors):
+            return list(_OPS.rotate(tensors, *arguments))
+        if not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
+            _OPS.rotate_(tensors, *arguments)
+        elif may_skip_dispatcher(*(x.detach() for x in tensors), cos, sin) and _are_disjoint(tensors):
             # Autograd hears first, so that a tensor which it refuses to see changed keeps its values.
             for x in tensors:
                 _RecordRotation.apply(x, *arguments)  # type: ignore[no-untyped-call]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ragged_ops.checks import may_skip_dispatcher
 from ragged_ops.vocab.divergence import COLUMNS
 from ragged_ops.vocab.driver import Driver
 from ragged_ops.vocab.job import Job
@@ -21,13 +22,12 @@ KERNELS: dict[str, Kernels] = {}
 PER_SIDE = 7
 """x, weight and bias, which are differentiable, then four tensors that are not."""
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _ROUNDINGS = (None, torch.bfloat16, torch.float16)
 
 
 def run(kernels: Kernels, name: str, job: Job) -> Tensor:
     """The `data` of the job's finished state. `name` is the kernels' key in `KERNELS`."""
-    if _is_untracked(job):
+    if may_skip_dispatcher(*_tensors(job)):
         return Driver(kernels, job).forward()  # the dispatcher would double the cost of a small call
     spec, temperatures, tensors = flatten(name, job)
     # Dynamo refuses a Function that is given one tensor twice, as KL is when both sides share a head or a mask.
@@ -40,17 +40,6 @@ def run(kernels: Kernels, name: str, job: Job) -> Tensor:
     return data
 
 
-def _is_untracked(job: Job) -> bool:
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state():
-        return False
-    recording = torch.is_grad_enabled()
-    for side in job.sides:
-        for tensor in (side.x.table, side.weight, side.bias):
-            if tensor is not None and (type(tensor) not in _PLAIN or (recording and tensor.requires_grad)):
-                return False
-    return True
-
-
 def concrete(value: Any) -> Any:
     """While compiling: a number, or nested tuples of them, with each symbol fixed to its present value."""
     from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -60,23 +49,25 @@ def concrete(value: Any) -> Any:
     return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
-def flatten(name: str, job: Job) -> tuple[str, list[float], list[Tensor | None]]:
+def _tensors(job: Job) -> list[Tensor | None]:
     tensors: list[Tensor | None] = []
-    temperatures = []
     for side in job.sides:
         mask = (None, None) if side.mask is None else (side.mask.table, side.mask.index)
         per_row = side.temperature if isinstance(side.temperature, Tensor) else None
         tensors += [side.x.table, side.weight, side.bias, side.x.index, *mask, per_row]
-        temperatures.append(1.0 if isinstance(side.temperature, Tensor) else side.temperature)
     support = (None, None, None) if job.support is None else (job.support.ids, job.support.offsets, job.support.index)
-    tensors += [job.targets, job.score_ids, *support]
+    return [*tensors, job.targets, job.score_ids, *support]
+
+
+def flatten(name: str, job: Job) -> tuple[str, list[float], list[Tensor | None]]:
+    temperatures = [1.0 if isinstance(side.temperature, Tensor) else side.temperature for side in job.sides]
     spec = (
         name,
         tuple((side.scale, side.softcap, _ROUNDINGS.index(side.rounding)) for side in job.sides),
         None if job.shard is None else job.shard.plain(),
         (job.kind, job.vocab_size, job.ignore_index, job.outputs, job.top_k, job.gather),
     )
-    return f"{concrete(spec) if torch.compiler.is_compiling() else spec}", temperatures, tensors
+    return f"{concrete(spec) if torch.compiler.is_compiling() else spec}", temperatures, _tensors(job)
 
 
 _parse = lru_cache(maxsize=256)(literal_eval)
@@ -84,6 +75,7 @@ _parse = lru_cache(maxsize=256)(literal_eval)
 
 def _unflatten(spec: str, temperatures: list[float], tensors: list[Any]) -> tuple[Kernels, Job]:
     name, heads, shard, (kind, vocab_size, ignore_index, outputs, top_k, gather) = _parse(spec)
+    tensors = [tensor if tensor is None else tensor.resolve_neg() for tensor in tensors]  # the dispatcher skips these
     sides = []
     for number, (scale, softcap, rounding) in enumerate(heads):
         x, weight, bias, index, mask, mask_index, per_row = tensors[number * PER_SIDE : (number + 1) * PER_SIDE]

@@ -39,8 +39,9 @@ class Divergence(State):
         for part in (data, other):
             shift_p = recentre(part[:, MAX_P], max_p, sharpness[0])
             shift_q = recentre(part[:, MAX_Q], max_q, sharpness[1])
-            part[:, CROSS] = shift_p.exp() * (part[:, CROSS] + (shift_p - shift_q) * part[:, SUM_P])
-            part[:, SUM_P] *= shift_p.exp()
+            decay, cross = shift_p.exp(), part[:, CROSS] + (shift_p - shift_q) * part[:, SUM_P]
+            part[:, CROSS] = decay * cross.where(decay > 0, 0)  # logits masked with -3e38 may have overflowed it
+            part[:, SUM_P] *= decay
             part[:, SUM_Q] *= shift_q.exp()
         data += other
         data[:, MAX_P], data[:, MAX_Q] = max_p, max_q

@@ -1,7 +1,7 @@
 """Runs a job on a backend's kernels: checks of values, ignored rows, supports and shards are handled here, once."""
 
 from dataclasses import replace
-from math import inf, nan
+from math import inf
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ragged_ops.vocab.divergence import Divergence
 from ragged_ops.vocab.job import Job
 from ragged_ops.vocab.kernels import Kernels
 from ragged_ops.vocab.logits import ALL, Gradients, Logits, Rows
-from ragged_ops.vocab.parallel import VocabShard, all_gather, all_reduce
+from ragged_ops.vocab.parallel import VocabShard, all_reduce, gather_agreeing
 from ragged_ops.vocab.stats import PICKED, State, Stats
 from ragged_ops.vocab.support import Kept, differentiate_kept, raw_logits
 from ragged_ops.vocab.unembedded import Unembedded
@@ -168,20 +168,9 @@ class Driver:
         return probe.data[:, PICKED].clone()
 
     def _exchange(self, state: State, shard: VocabShard, failed: bool = False) -> None:
-        """Merge every rank's state, in one collective and in rank order, so that all get the same bits.
-
-        One more number travels with it: a checksum of the targets, or NaN from a rank that is about to raise.
-        """
+        """Merge every rank's state, in one collective and in rank order, so that all get the same bits."""
         assert isinstance(state, Stats | Divergence)
-        stamp, targets = state.data.new_full((1,), nan if failed else 0), self.job.targets
-        if targets is not None:
-            stamp += (targets * torch.arange(1, len(targets) + 1, device=targets.device)).sum()
-        parts = all_gather(shard, torch.cat([state.data.flatten(), stamp]))
-        if failed:
-            return
-        require(~parts[:, -1].isnan(), "another rank of the vocabulary's group was given bad input: see its error")
-        require(parts[:, -1] == stamp, "the ranks that share a vocabulary must pass the same rows and targets")
-        first, *others = parts[:, :-1].unflatten(1, state.data.shape)
+        first, *others = gather_agreeing(shard, state.data, self.sides, self.job.targets, failed)
         state.data.copy_(first)
         for other in others:
             state.merge(other, [side.sharpness for side in self.sides])
@@ -195,7 +184,9 @@ class Driver:
         self.kernels.reduce(self._state(logits), self.sides)
         if not (shard and job.gather):
             return logits
-        parts = [part[:, :size] for part, size in zip(all_gather(shard, logits), shard.sizes, strict=True)]
+        parts = [
+            part[:, :size] for part, size in zip(gather_agreeing(shard, logits, self.sides), shard.sizes, strict=True)
+        ]
         return torch.cat(parts, 1)[:, : job.vocab_size].contiguous()
 
     def _allocate(self, side: Logits, wanted: list[bool], rows: Tensor | None) -> tuple[list[Tensor | None], Gradients]:

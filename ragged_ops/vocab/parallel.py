@@ -1,13 +1,20 @@
 """A vocabulary split over the ranks of a process group."""
 
 from dataclasses import dataclass
+from math import nan
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ragged_ops.checks import replicated, require
+from ragged_ops.vocab.logits import ALL, Logits
+
 __all__ = ["VocabShard"]
+
+ROUNDING = 0.02
+"""How far the ranks' copies of the hidden states may differ: each may have rounded its own in bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -75,11 +82,29 @@ class VocabShard:
         return group
 
 
-def all_gather(shard: VocabShard, values: Tensor) -> Tensor:
-    """Every rank's `values`, stacked in rank order."""
-    gathered = values.new_empty(len(shard.sizes), *values.shape)
-    dist.all_gather(list(gathered.unbind()), values.contiguous(), group=shard.group)
-    return gathered
+def gather_agreeing(
+    shard: VocabShard, values: Tensor, sides: list[Logits], targets: Tensor | None = None, failed: bool = False
+) -> Tensor:
+    """Every rank's `[rows, ...]` values in rank order, from one collective that also shows that the ranks agree.
+
+    With the values travel a checksum of the targets (NaN from a rank that `failed`, and is about to raise) and one
+    element of each hidden state. Data-parallel ranks that share a sharded weight would otherwise mix their rows.
+    """
+    stamp = values.new_full((1,), nan if failed else 0)
+    if targets is not None:
+        stamp += (targets * torch.arange(1, len(targets) + 1, device=targets.device)).sum()
+    hidden = [side.x.select(ALL, slice(1)).read()[:, 0] for side in sides if side.weight is not None]
+    if targets is not None:
+        hidden = [each.where(targets >= 0, 0) for each in hidden]
+    message = torch.cat([values.flatten(), stamp, *(each.to(values.dtype).nan_to_num(0, 0, 0) for each in hidden)])
+    gathered = message.new_empty(len(shard.sizes), len(message))
+    dist.all_gather(list(gathered.unbind()), message, group=shard.group)
+    parts, stamps, samples = gathered.tensor_split([values.numel(), values.numel() + 1], 1)
+    if not failed:
+        require(~stamps.isnan(), "another rank of the vocabulary's group was given bad input: see its error")
+        alike = (samples - samples[0]).norm() <= ROUNDING * samples.norm()
+        require((stamps == stamp) & alike, "the ranks that share a vocabulary must pass the same rows and targets")
+    return parts.unflatten(1, values.shape)
 
 
 def all_reduce(shard: VocabShard, tensors: list[Tensor]) -> None:
@@ -95,11 +120,11 @@ def to_local(name: str, tensor: Any, vocab_dim: int | None) -> tuple[Tensor, Voc
     from torch.distributed.tensor import Shard
 
     mesh, placement = tensor.device_mesh, tensor.placements[0]
-    if mesh.ndim == 1 and placement.is_replicate():
-        return tensor.to_local(), None
-    if mesh.ndim > 1 or vocab_dim is None or type(placement) is not Shard or (placement.dim - vocab_dim) % tensor.ndim:
-        allowed = "replicated" if vocab_dim is None else "replicated or sharded on the vocabulary"
-        raise ValueError(f"{name} is a DTensor placed as {tensor.placements}; it must be {allowed}, on a 1-D mesh")
+    if vocab_dim is None or all(each.is_replicate() for each in tensor.placements):
+        return replicated(name, tensor), None
+    if mesh.ndim > 1 or type(placement) is not Shard or (placement.dim - vocab_dim) % tensor.ndim:
+        allowed = "replicated, or sharded on the vocabulary over a 1-D mesh"
+        raise ValueError(f"{name} is a DTensor placed as {tensor.placements}; it must be {allowed}")
     vocab_size, ranks = tensor.shape[vocab_dim], mesh.size()
     chunk = -(-vocab_size // ranks)
     sizes = tuple(min(max(vocab_size - rank * chunk, 0), chunk) for rank in range(ranks))

@@ -9,6 +9,7 @@ from ragged_ops.vocab.autograd import KERNELS, run
 from ragged_ops.vocab.divergence import read_divergence
 from ragged_ops.vocab.job import Job
 from ragged_ops.vocab.kernels import Kernels
+from ragged_ops.vocab.parallel import VocabShard
 from ragged_ops.vocab.scores import read_scores
 
 __all__ = ["TunedHead"]
@@ -19,11 +20,12 @@ class TunedHead(Kernels):
 
     shardable = True
     config: Any
+    shard: VocabShard | None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        selection = self.config.model_dump_json(include={"backend", "backend_options", "batch_invariant"})
-        self._kernels_name = f"{type(self).__module__}.{type(self).__qualname__}{selection}"
+        settings = f"{self.config.model_dump_json(exclude_defaults=True)}{self.shard}"
+        self._kernels_name = f"{type(self).__module__}.{type(self).__qualname__}{settings}"
         KERNELS[self._kernels_name] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:

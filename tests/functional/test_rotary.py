@@ -85,3 +85,9 @@ def test_compiles(backend):
 
     got = torch.compile(twice, fullgraph=True, dynamic=True, backend="aot_eager")(x, WIDTHS["halves"])
     torch.testing.assert_close(got, by_complex_numbers(x, 2 * positions))
+
+
+def test_full_width_partial_tables_are_noticed_when_the_last_rows_are_padding():
+    angles = torch.tensor([0.0, 1, 2, 0, 0])[:, None] * torch.tensor([1, 0.1, 0.01, 0.001]).repeat(2)
+    with pytest.raises(ValueError, match="pass rotary_dim=8"):
+        F.rotary(torch.ones(5, 1, 16), angles.cos(), angles.sin())

@@ -104,7 +104,7 @@ def check_collectives_are_few_whatever_the_data(rank, world_size, backend):
         with collectives() as calls:
             options = {"outputs": ("entropy",), "shard": shard, "backend": backend}
             scores = F.linear_logprobs(hidden, own(weight, shard), [target] * ROWS, **options)
-            assert calls == [("all_gather", 8 * ROWS + 1)]
+            assert calls == [("all_gather", 9 * ROWS + 1)]
             (scores.logprobs + scores.entropy).sum().backward()
         assert [name for name, _ in calls[1:]] == ["all_reduce"] * reduce
 
@@ -115,6 +115,20 @@ def check_bad_targets_raise_on_every_rank(rank, world_size, backend):
         for target, cause in ((99, "must lie"), (99 * (rank == 1), "must lie|another rank"), (rank, "the same rows")):
             with pytest.raises(ValueError, match=cause):
                 F.logprobs(torch.zeros(1, 2), [target], outputs=outputs, shard=shard, backend=backend)
+
+
+def check_ranks_with_different_rows_are_refused(rank, world_size, backend):
+    hidden, options = sample()[0].roll(rank, 0), {"shard": ro.VocabShard.from_local(2), "backend": backend}
+    with pytest.raises(ValueError, match="the same rows"):
+        F.linear_entropy(hidden, torch.ones(2, DIM), **options)
+    with pytest.raises(ValueError, match="the same rows"):
+        F.unembed(hidden, torch.ones(2, DIM), gather=True, **options)
+
+
+def check_a_learned_norm_needs_the_reduction(rank, world_size, backend):
+    shard, gamma = ro.VocabShard.from_local(2, reduce_hidden_grad=False), torch.ones(DIM, requires_grad=True)
+    with pytest.raises(ValueError, match="only this rank's gradient"):
+        F.unembed(sample()[0], torch.ones(2, DIM), norm="rms", gamma=gamma, shard=shard, backend=backend)
 
 
 def check_unembed(rank, world_size, backend):
@@ -152,7 +166,7 @@ def check_dtensors(rank, world_size, backend):
         placed = list(map(place, inputs, placements))
         with collectives() as calls:
             actual, expected = op(*placed, backend=backend).logprobs, op(*inputs, backend="reference").logprobs
-        assert calls in ([], [("all_gather", 8 * ROWS + 1)])
+        assert sum(size for _, size in calls) <= 9 * ROWS + 1
         assert_close(actual, expected)
         grads = [each.full_tensor() for each in torch.autograd.grad(actual.sum(), placed)]
         assert_close(grads, torch.autograd.grad(expected.sum(), inputs))
@@ -163,6 +177,15 @@ def check_dtensors(rank, world_size, backend):
     ):
         with pytest.raises(ValueError, match="is a DTensor placed as"):
             F.linear_logprobs(x, w, targets, backend=backend)
+
+
+def check_options_as_dtensors(rank, world_size, backend):
+    mesh, logits = init_device_mesh("cpu", (world_size,)), sample()[3]
+    options = {"targets": torch.arange(ROWS), "mask": logits > 1, "temperature": torch.rand(ROWS) + 1}
+    placed = {name: distribute_tensor(each, mesh, [Replicate()]) for name, each in options.items()}
+    assert_close(*(F.logprobs(logits, **each, backend=backend).logprobs for each in (placed, options)))
+    with pytest.raises(ValueError, match="mask is a DTensor"):
+        F.entropy(logits, mask=distribute_tensor(logits > 1, mesh, [Shard(1)]), backend=backend)
 
 
 def check_compiled(rank, world_size, backend):

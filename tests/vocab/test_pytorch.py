@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -117,3 +120,48 @@ def test_operators_pass_opcheck(tuned, kind):
     torch.library.opcheck(torch.ops.ragged_ops.vocab_forward, arguments)
     wanted = [True, True, False] * len(sides)
     torch.library.opcheck(torch.ops.ragged_ops.vocab_backward, (*arguments, data, torch.ones_like(data), wanted))
+
+
+def test_one_compiled_module_serves_any_batch(tuned):
+    module = ro.build(ro.LogProbConfig(vocab_size=8, backend=tuned))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *call: module(*call).mean(), fullgraph=True, backend="aot_eager", dynamic=True)
+    for count in range(2, 13):  # more than Dynamo would recompile
+        batch = ro.RaggedBatch.from_lengths(range(3, 3 + count))
+        call = torch.randn(batch.num_tokens, 8), torch.randint(8, (batch.num_tokens,)), batch
+        assert_close(compiled(*call), module(*call).mean())
+
+
+def direct_calls(backend):
+    """One call of each kind that would go straight to a kernel, on `[2, 4]` input."""
+    module, batch = ro.build(ro.LogProbConfig(vocab_size=4, backend=backend)), ro.RaggedBatch([0, 2])
+    ids, angles = torch.tensor([0, 1]), torch.tensor([[0.1, 0.2], [0.3, 0.4]])
+    return [
+        lambda x: module(x, ids, batch).logprobs,
+        lambda x: F.entropy(x, backend=backend),
+        lambda x: F.rotary(x[:, None], angles.cos(), angles.sin(), backend=backend),
+    ]
+
+
+@pytest.mark.parametrize("kind", range(3))
+def test_tracers_and_unusual_tensors_reach_the_operator(tuned, kind):
+    call, x = direct_calls(tuned)[kind], torch.arange(8.0).view(2, 4).sin()
+    assert_close(make_fx(call, _error_on_data_dependent_ops=False)(torch.zeros(2, 4))(x), call(x))
+    assert_close(call(torch._neg_view(-x)), call(x))
+    assert_close(call(AsyncCollectiveTensor(x)), call(x))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        call(forward_ad.make_dual(x, x))
+
+
+def test_a_mask_that_is_a_subclass_is_applied(tuned):
+    mask = AsyncCollectiveTensor(torch.tensor([False, True]))
+    assert F.logprobs(torch.zeros(2), 0, mask=mask, backend=tuned).logprobs == 0
+
+
+def test_editing_a_batchs_indices_does_not_reach_the_kernels(tuned):
+    batch = ro.RaggedBatch([0, 2])
+    batch.scored_rows.add_(10**9)
+    module = ro.build(ro.LogProbConfig(vocab_size=1, backend=tuned))
+    assert module(torch.zeros(2, 1), torch.tensor([0, 0]), batch).logprobs == 0
+    with pytest.raises(AttributeError):
+        batch.positions = 1

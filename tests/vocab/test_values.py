@@ -171,6 +171,7 @@ def test_rms_norm(backend):
         ([0, -900.0], [0, -inf], inf),
         ([0.0, 0], [0, -4000.0], 2000 - log(2)),
         ([-3e38] * 5000 + Z, [-3e38] * 5000 + [0, 0], 0.130812),
+        ([-3e38] * 5000 + [0], [0] + [-3e38] * 4999 + [0], log(2)),
     ],
 )
 def test_kl(backend, p, q, divergence):
@@ -197,6 +198,8 @@ def test_a_bad_support_is_refused(score, support, cause):
     [
         ({"mask": torch.tensor([0, 1])}, "must be bool"),
         ({"mask": [0, 1]}, "must be bool"),
+        ({"mask": [0, 0, 0, 0, 1]}, "must be bool"),
+        ({"logit_scale": torch.tensor(2.0)}, "not a tensor"),
         ({"mask": [2]}, "ids in mask"),
         ({"mask": torch.tensor([True])}, "cover the vocabulary"),
         ({"score_ids": [2]}, "score_ids must lie"),
@@ -221,3 +224,11 @@ def test_accuracy_at_a_full_vocabulary(tuned, options):
         exact = op(*(each.double() for each in inputs), targets, backend="reference", **options)
         for name in ("logprobs", "entropy", "logsumexp"):
             assert (getattr(ours, name) - getattr(exact, name)).abs().max() < tolerance
+
+
+def test_any_float64_input_selects_a_backend_that_takes_it():
+    assert F.kl(torch.tensor(Z), torch.zeros(2, dtype=torch.float64)).item() == approx(0.130812, abs=1e-6)
+
+
+def test_unsigned_ids(score):
+    assert score(Z, score_ids=torch.tensor([1], dtype=torch.uint16)).score_logprobs.tolist() == near(log(0.25))

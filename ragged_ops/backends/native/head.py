@@ -56,7 +56,7 @@ def _tile(logits: Logits) -> Any:
         _rows(logits.x),
         ABSENT if logits.bias is None else matrix(logits.bias[None]),
         _rows(logits.mask),
-        *((None, sharpness) if per_row is None else (per_row.data_ptr(), 0)),
+        *((None, sharpness) if per_row is None else (library.address(per_row), 0)),
         logits.scale,
         logits.softcap or 0,
         DTYPES[logits.rounding or torch.float32],
@@ -148,7 +148,7 @@ class NativeLogProb(NativeKernels, LogProbBase):
         self._has_shortcut = shard is None and shortcut.suits(config)
 
     def forward(self, x: Tensor, token_ids: Tensor, batch: RaggedBatch, *weights: Any, **options: Any) -> TokenScores:
-        plain = self._has_shortcut and not (weights or options or torch.compiler.is_compiling())
+        plain = self._has_shortcut and not (weights or options)
         scores = shortcut.score(self.config, x, token_ids, batch) if plain else None
         return scores or super().forward(x, token_ids, batch, *weights, **options)
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ragged_ops.checks import PLAIN_TYPES
+
 LIBRARY_VARIABLE = "RAGGED_OPS_NATIVE_LIBRARY"
 """Names a library to load instead of the installed one, such as a build with sanitizers."""
 
@@ -33,15 +35,21 @@ class Matrix(ctypes.Structure):
 ABSENT = Matrix()
 
 
+def address(tensor: Tensor) -> int:
+    """Where a tensor's values lie. A subclass may keep them elsewhere, and report an address of 0."""
+    if type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+        raise TypeError(f"the native kernels take plain CPU tensors, not a {type(tensor).__name__} on {tensor.device}")
+    return tensor.data_ptr()
+
+
 def matrix(table: Tensor | None, index: Tensor | None = None) -> Matrix:
     """A two-dimensional tensor, or the rows of it that a contiguous int64 `index` names."""
     if table is None:
         return ABSENT
-    if not table.is_cpu or (index is not None and not (index.is_cpu and index.is_contiguous())):
-        raise RuntimeError("the native kernels take CPU tensors, and contiguous indices")
-    return Matrix(
-        table.data_ptr(), None if index is None else index.data_ptr(), *table.stride(), DTYPES.get(table.dtype, 0)
-    )
+    rows = None if index is None else address(index)
+    if index is not None and not index.is_contiguous():
+        raise RuntimeError("the native kernels take contiguous indices")
+    return Matrix(address(table), rows, *table.stride(), DTYPES.get(table.dtype, 0))
 
 
 def _instruction_set() -> str:

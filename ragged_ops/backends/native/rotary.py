@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ragged_ops.backends.native import library
 from ragged_ops.backends.native.backend import NativeBackend
+from ragged_ops.backends.native.library import address
 from ragged_ops.modules.rotary import RotaryRegistry
 from ragged_ops.modules.rotary_kernel import RotaryKernel
 
@@ -38,10 +39,10 @@ class NativeRotary(NativeBackend, RotaryKernel):
     ) -> list[Tensor]:
         results = tensors if inplace else [library.empty(x.shape, x.dtype) for x in tensors]
         heads = tuple(
-            (x.data_ptr(), out.data_ptr(), x.shape[1], x.stride()[:2], out.stride()[:2])
+            (address(x), address(out), x.shape[1], x.stride()[:2], out.stride()[:2])
             for x, out in zip(tensors, results, strict=True)
         )
         head_dim, dtype = tensors[0].shape[2], library.DTYPES[tensors[0].dtype]
-        call = _Rotation(heads, cos.data_ptr(), sin.data_ptr(), *cos.shape, head_dim, interleaved, inverse, dtype)
+        call = _Rotation(heads, address(cos), address(sin), *cos.shape, head_dim, interleaved, inverse, dtype)
         library.load().rotary(byref(call))
         return results

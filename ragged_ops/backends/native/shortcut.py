@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ragged_ops.backends.native import library
 from ragged_ops.batch import RaggedBatch
+from ragged_ops.checks import may_skip_dispatcher
 from ragged_ops.configs.head import LogProbConfig
 from ragged_ops.vocab.scores import TokenScores
 
@@ -29,9 +30,9 @@ def _kernel() -> Any:
 
 
 def score(config: LogProbConfig, logits: Tensor, token_ids: Tensor, batch: RaggedBatch) -> TokenScores | None:
-    if type(logits) is not Tensor or type(token_ids) is not Tensor or type(batch) is not RaggedBatch:
+    if not (isinstance(logits, Tensor) and isinstance(token_ids, Tensor) and isinstance(batch, RaggedBatch)):
         return None
-    if (logits.requires_grad and torch.is_grad_enabled()) or torch._C._get_tracing_state():
+    if not may_skip_dispatcher(logits, token_ids):
         return None
     shape, dtype, rows = logits.shape, library.DTYPES.get(logits.dtype), batch.scored_rows
     if dtype is None or not (logits.is_cpu and token_ids.is_cpu and rows.is_cpu and logits.is_contiguous()):

@@ -23,8 +23,9 @@ void fold_row(double* state, const Tile& tile_p, const Tile& tile_q, int64_t row
     const double shift_p = raise_maximum(state[kMaxP], p.maximum(), sharpness_p);
     const double shift_q = raise_maximum(state[kMaxQ], q.maximum(), sharpness_q);
     if (shift_p || shift_q) {
-      state[kCross] = std::exp(shift_p) * (state[kCross] + (shift_p - shift_q) * state[kSumP]);
-      state[kSumP] *= std::exp(shift_p);
+      const double decay = std::exp(shift_p), cross = state[kCross] + (shift_p - shift_q) * state[kSumP];
+      state[kCross] = decay ? decay * cross : 0;  // logits masked with -3e38 may have overflowed it
+      state[kSumP] *= decay;
       state[kSumQ] *= std::exp(shift_q);
     }
     const Centre centre_p(state[kMaxP], sharpness_p), centre_q(state[kMaxQ], sharpness_q);

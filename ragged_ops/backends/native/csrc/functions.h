@@ -31,7 +31,8 @@ INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
 // 2^x of a clamped x, within 2e-7 of its value.
 INLINE Vec exp2(Vec x) {
   const Exponent e(x);
-  return e.power * polynomial(e.fraction, 1.0f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151265f, 0.00132647271f);
+  return e.power *
+         polynomial(e.fraction, 1.0f, 0.693146978f, 0.240222421f, 0.0555073374f, 0.00967151265f, 0.00132647271f);
 }
 
 // By way of m = e^(2|x|) - 1, which keeps its digits near 0, where a softcap sees most logits.

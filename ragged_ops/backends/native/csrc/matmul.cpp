@@ -24,7 +24,8 @@ struct Lookahead {
 // Prefetches `count` elements, from `ahead` elements after `from`.
 template <class T>
 INLINE void prefetch_run(const T* from, int64_t ahead, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) prefetch(reinterpret_cast<uintptr_t>(from) + (ahead + i) * sizeof(T));
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T))
+    prefetch(reinterpret_cast<uintptr_t>(from) + (ahead + i) * sizeof(T));
 }
 
 // out (+)= a @ panel, for Rows rows and one packed panel of [depth, kPanel].
@@ -32,7 +33,7 @@ template <int Rows>
 void multiply(const float* a, int64_t row_stride, int64_t depth_stride, const float* panel, int64_t depth, float* out,
               int64_t out_stride, bool accumulate, Lookahead& lookahead) {
   for (int row = 0; row < Rows; ++row)
-    for (int64_t i = 0; i < kPanel; i += 16) __builtin_prefetch(out + row * out_stride + i);
+    for (int64_t i = 0; i < kPanel; i += kLine) __builtin_prefetch(out + row * out_stride + i);
   Vec sums[Rows][kVectors] = {};
   auto [address, pace] = lookahead;
 #pragma GCC unroll 4
@@ -94,7 +95,8 @@ void pack_rows(const Matrix& weight, int64_t first, int64_t count, int64_t k, in
       else line = weight.at<BFloat16>(row, k);
       lines[i] = static_cast<const char*>(line);
     }
-    (direct && weight.dtype == kBFloat16 ? transpose<BFloat16> : transpose<float>)(lines, depth, panel + column, lookahead);
+    (direct && weight.dtype == kBFloat16 ? transpose<BFloat16> : transpose<float>)(lines, depth, panel + column,
+                                                                                   lookahead);
   }
 }
 
@@ -129,7 +131,8 @@ struct Product {
         const float* from = group + step * depth_stride;
         prefetch_run(from, 4 * kRows, 1);
         if (adjacent) std::memcpy(gathered[step], from, sizeof gathered[step]);
-        else for (int i = 0; i < height; ++i) gathered[step][i] = from[i * row_stride];
+        else
+          for (int i = 0; i < height; ++i) gathered[step][i] = from[i * row_stride];
       }
       group = gathered[0], row_stride = 1, depth_stride = 8;
     }
@@ -155,7 +158,8 @@ struct Product {
     const bool transposed = b.column_stride != 1;
     const Matrix weight{b.data, nullptr, b.column_stride, b.row_stride, b.dtype};
     // With few rows a packed panel is hardly reused, and is best used at once, from L1.
-    const int64_t stripe = transposed && groups <= 4 ? kPanel : round_up(ceil_div(span, ceil_div(span, kStripe)), kPanel);
+    const int64_t stripe =
+        transposed && groups <= 4 ? kPanel : round_up(ceil_div(span, ceil_div(span, kStripe)), kPanel);
     float* panels = packing_space();
     for (int64_t column = first_column; column < end_column; column += stripe) {
       const int64_t width = std::min(stripe, end_column - column);
@@ -186,7 +190,8 @@ constexpr int64_t kWorthAThread = 1 << 17;  // multiply-adds
 EXPORT void matmul(const void* arguments) {
   const Product& product = *static_cast<const Product*>(arguments);
   // Threads split the columns, and the rows too once a thread's share of columns would be narrower than half a stripe.
-  const int64_t parts = std::clamp(product.rows * product.columns * product.depth / kWorthAThread, int64_t{1}, thread_count());
+  const int64_t parts =
+      std::clamp(product.rows * product.columns * product.depth / kWorthAThread, int64_t{1}, thread_count());
   int64_t across = parts;
   while (across > 1 && (parts % across || product.columns / across < kStripe / 2)) --across;
   const int64_t down = parts / across, panels = ceil_div(product.columns, kPanel);
@@ -195,7 +200,8 @@ EXPORT void matmul(const void* arguments) {
       auto row = [&](int64_t i) { return product.rows * i / down; };
       auto column = [&](int64_t j) { return std::min(panels * j / across * kPanel, product.columns); };
       const int64_t i = part / across, j = part % across;
-      if (row(i) < row(i + 1) && column(j) < column(j + 1)) product.compute(row(i), row(i + 1), column(j), column(j + 1));
+      if (row(i) < row(i + 1) && column(j) < column(j + 1))
+        product.compute(row(i), row(i + 1), column(j), column(j + 1));
     }
   });
 }

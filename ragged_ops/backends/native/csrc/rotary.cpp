@@ -14,7 +14,7 @@ struct Heads {
 };
 
 struct Rotation {
-  Heads tensors[2];  // q and k; one that is absent has no heads
+  Heads tensors[2];        // q and k; one that is absent has no heads
   const float *cos, *sin;  // [tokens, pairs]
   int64_t tokens, pairs, head_dim;
   int64_t interleaved, inverse;
@@ -30,7 +30,8 @@ constexpr int64_t kPrefetchBytes = 2048;
 template <class Body>
 INLINE void each_vector(int64_t count, Body body) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) body(i, [](auto* p) { return load(p); }, [](auto* p, Vec v) { store(p, v); });
+  for (; i + kLanes <= count; i += kLanes)
+    body(i, [](auto* p) { return load(p); }, [](auto* p, Vec v) { store(p, v); });
   if (const int64_t rest = count - i)
     body(i, [rest](auto* p) { return load_some(p, rest); }, [rest](auto* p, Vec v) { store_some(p, v, rest); });
 }

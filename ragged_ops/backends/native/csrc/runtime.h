@@ -11,7 +11,8 @@ namespace ragged {
 
 // torch_parallel_for and torch_get_num_threads, so that the kernels share torch's pool and its thread count.
 struct Threads {
-  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*), void* context);
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                          void* context);
   int32_t (*count)(uint32_t* out);
 };
 inline Threads threads;
@@ -83,6 +84,8 @@ struct Matrix {
     });
   }
 };
+
+constexpr int kLine = 16;  // the floats in a cache line
 
 // Never faults, so the address may lie past any tensor. It is an integer because such a pointer would be undefined.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }

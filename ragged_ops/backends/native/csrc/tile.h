@@ -15,7 +15,7 @@ constexpr int64_t kUnroll = 2, kStep = kUnroll * kLanes;
 
 struct Tile {
   Matrix x, bias, mask;
-  const double* row_sharpness;  // null if all rows have `sharpness`
+  const double* row_sharpness;       // null if all rows have `sharpness`
   double sharpness, scale, softcap;  // no softcap is 0
   DType rounding;
   int64_t rows, width, start;
@@ -39,9 +39,14 @@ class Block {
   const float* y;
 
   Block(const Tile& tile, int64_t row, int64_t column)
-      : count(std::min(kBlock, tile.width - column)), padded(round_up(count, kStep)), tile_(tile), row_(row), column_(column) {
+      : count(std::min(kBlock, tile.width - column)),
+        padded(round_up(count, kStep)),
+        tile_(tile),
+        row_(row),
+        column_(column) {
     element_size_ = tile.x.dtype == kFloat32 ? 4 : 2;
-    with_dtype(tile.x.dtype, [&](auto tag) { raw_ = reinterpret_cast<uintptr_t>(tile.x.at<decltype(tag)>(row, column)); });
+    with_dtype(tile.x.dtype,
+               [&](auto tag) { raw_ = reinterpret_cast<uintptr_t>(tile.x.at<decltype(tag)>(row, column)); });
     const bool plain = !tile.bias.data && !tile.mask.data && !tile.softcap && tile.rounding == kFloat32;
     const bool ready = tile.x.dtype == kFloat32 && tile.x.column_stride == 1 && count == padded;
     y = plain && ready ? tile.x.at<float>(row, column) : transform();
@@ -76,7 +81,8 @@ class Block {
   void chain(const float* grad_y, const Matrix& out) const {
     const float *values = y, scale = tile_.scale, inverse_cap = tile_.softcap ? 1 / tile_.softcap : 0;
     if (!tile_.softcap)
-      return out.fill(row_, column_, count, [=](int64_t i) { return load(values + i) == -kInf ? Vec{} : load(grad_y + i); });
+      return out.fill(row_, column_, count,
+                      [=](int64_t i) { return load(values + i) == -kInf ? Vec{} : load(grad_y + i); });
     out.fill(row_, column_, count, [=](int64_t i) {
       const Vec t = load(values + i) * inverse_cap;
       return t == -kInf ? Vec{} : load(grad_y + i) * fma(-t, t, splat(1)) * scale;
@@ -107,7 +113,8 @@ class Block {
     if (tile_.mask.data) {
       const bool* banned = tile_.mask.at<bool>(row_, column_);
       const int64_t stride = tile_.mask.column_stride, whole = stride == 1 ? count / kLanes * kLanes : 0;
-      for (int64_t i = 0; i < whole; i += kLanes) store(values + i, load_flags(banned + i) ? splat(-kInf) : load(values + i));
+      for (int64_t i = 0; i < whole; i += kLanes)
+        store(values + i, load_flags(banned + i) ? splat(-kInf) : load(values + i));
       for (int64_t i = whole; i < count; ++i) values[i] = banned[i * stride] ? -kInf : values[i];
     }
     std::fill(values + count, values + padded, -kInf);
