@@ -79,3 +79,15 @@ def assert_scored_as_alone(scorer, records, **options):
         prompt = record["prompt_ids"]
         scorer.model(input_ids=torch.tensor([[3, 4]]), use_cache=False)  # makes dynamic rotary forget
         assert_own_scores(scorer.model, output["scores"], prompt + record["completion_ids"], len(prompt), **options)
+
+
+def generated(model, prompts, length, **settings):
+    """Records of what `generate` samples after each row of `prompts`, with the log-probs that it sampled from."""
+    torch.manual_seed(0)
+    settings = {"top_k": 0, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": length} | settings
+    inputs = {"input_ids": prompts, "attention_mask": torch.ones_like(prompts)}
+    output = model.generate(**inputs, do_sample=True, output_scores=True, return_dict_in_generate=True, **settings)
+    completions = output.sequences[:, prompts.shape[1] :]
+    logprobs = torch.stack(output.scores, 1).log_softmax(2).gather(2, completions[..., None])[..., 0]
+    rows = zip(prompts.tolist(), completions.tolist(), logprobs.tolist(), strict=True)
+    return [dict(zip(("prompt_ids", "completion_ids", "logprobs"), row, strict=True)) for row in rows]

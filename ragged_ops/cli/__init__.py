@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import typer
 
-from ragged_ops.cli import bench, check, inspect, score
+from ragged_ops.cli import bench, check, diagnose, inspect, score, show
 from ragged_ops.cli.console import user_errors
 
 __all__ = ["main"]
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "score": score.score,
+    "show": show.show,
+    "diagnose": diagnose.diagnose,
     "list": inspect.list_backends,
     "info": inspect.info,
     "explain": inspect.explain,

@@ -1,0 +1,106 @@
+"""The command that explains why a sampler's log-probs differ from a model's."""
+
+import json
+import math
+from itertools import chain
+from typing import Annotated, Any
+
+import typer
+
+from ragged_ops.cli.console import AsJson, print_json, print_table, stderr, stdout
+from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset
+from ragged_ops.cli.score import _load_scorer, _option
+from ragged_ops.scoring.records import Record, strict_json
+from ragged_ops.scoring.texts import printable
+
+REORDER_WINDOW = 64
+"""Fewer records than `score` reads ahead, because here they wait as hidden states."""
+
+
+def diagnose(
+    file: InputFile,
+    model: Annotated[str, _option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
+    as_json: AsJson = False,
+    format: Format = None,
+    preset: Preset = None,
+    field: FieldPaths = None,
+    temperature: Annotated[float, typer.Option(help="The temperature at which your trainer scores.")] = 1.0,
+    dtype: Annotated[str, typer.Option(help="The model's. Half precision hides small causes.")] = "float32",
+    device: Annotated[str | None, _option(help="Such as cuda:1. Default: cpu.")] = None,
+    revision: Annotated[str | None, _option(help="The model's branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[bool, _option("--trust-remote-code", help="Run the model's own code.")] = False,
+) -> None:
+    """Say why a sampler's log-probs differ from the model's. Exits with 1 if a record could not be compared."""
+    from ragged_ops.scoring.fields import Fields
+    from ragged_ops.scoring.files import read_records
+
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite; got {temperature}")
+    fields = Fields.parse(preset, field)
+    entries = chain.from_iterable(map(fields.entries, read_records(file, format, fields.columns)))
+    first = next(entries, None)  # a file that cannot be read is refused before the wait for the model
+    if first is None:
+        raise ValueError(f"{file} holds no records")
+    options = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}
+    scorer = _load_scorer(model, options | {"temperature": temperature, "reorder_window": REORDER_WINDOW})
+
+    from ragged_ops.scoring.mismatch.report import compare
+
+    with stderr.status("comparing"):
+        report = compare(scorer, chain([first], entries))
+    if as_json:
+        print_json(json.loads(strict_json(report)))
+    else:
+        _print_report(report)
+    if report["failed"]:
+        lines = [f"{report['failed']:,} of {report['failed'] + report['records']:,} records were left out:"]
+        stderr.print("\n".join(map(printable, lines + report["errors"])), soft_wrap=True)
+        raise typer.Exit(1)
+
+
+def _print_report(report: Record) -> None:
+    stdout.print(f"{report['tokens']:,} tokens in {report['records']:,} records")
+    stdout.print("ratio: the model's probability over the sampler's; outside: of [0.9, 1.1]\n")
+    rows = [("as given", report), *([("explained", report["remaining"])] if report["remaining"] else [])]
+    print_table(
+        ["ratio", *report["ratio_quantiles"], "outside"],
+        (
+            [name, *map(_number, each["ratio_quantiles"].values()), f"{each['share_outside']:.1%}"]
+            for name, each in rows
+        ),
+    )
+    stdout.print()
+    print_table(
+        ["worst tokens", "index", "token", "rank", "sampler", "model", "ratio"], map(_row, report["worst_tokens"])
+    )
+    if report["trials"]:
+        stdout.print()
+        print_table(
+            ["tried", "best fit", "mean gap", "largest gap"],
+            [
+                ["nothing", "", *_gaps(report)],
+                *([trial["cause"], _values(trial["values"]), *_gaps(trial)] for trial in report["trials"]),
+            ],
+        )
+    stdout.print(f"\ncause: {report['cause']}", style="bold")
+    stdout.print(report["explanation"])
+    if report["retokenized"] and report["cause"] != "none":
+        stdout.print(f"{report['retokenized']:,} records gave text, which may not encode to what the sampler saw.")
+
+
+def _row(token: Record) -> list[Any]:
+    text = token["token_id"] if token["text"] is None else repr(token["text"])
+    numbers = (_number(token[name]) for name in ("sampler_logprob", "logprob", "ratio"))
+    return [token["place"], token["index"], text, token["rank"], *numbers]
+
+
+def _values(values: Record) -> str:
+    return ", ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _gaps(sizes: Record) -> list[str]:
+    return [f"{sizes[name]:.2g}" for name in ("mean_abs_gap", "max_abs_gap")]
+
+
+def _number(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 1000 else f"{value:.0e}"

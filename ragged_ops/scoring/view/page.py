@@ -1,0 +1,16 @@
+"""Completions and their summary as one HTML page, which needs no script and no other file."""
+
+import math
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from ragged_ops.scoring.view.completions import BIN, BINS, COLOURS, Completion, Summary, level
+
+
+def render(title: str, summary: Summary, completions: Sequence[Completion], by: str) -> Iterator[str]:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.globals |= {"BIN": BIN, "BINS": BINS, "COLOURS": COLOURS, "level": level, "exp": math.exp}
+    template = environment.from_string((files("ragged_ops.scoring.view") / "page.html").read_text(encoding="utf-8"))
+    return template.generate(title=title, summary=summary, completions=completions, chosen=by)

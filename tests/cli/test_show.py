@@ -1,0 +1,145 @@
+import json
+import math
+import os
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+from rich.text import Text
+from typer.testing import CliRunner
+
+from ragged_ops.cli import app
+from ragged_ops.scoring.view.completions import COLOURS
+from tests.tiny_models import tiny_model, tiny_tokenizer
+
+HOSTILE = '</p><script>"[bold red]&amp;:bee:{{ 7*7 }}\x1b[2J'
+
+
+def scores(texts, logprobs, entropies=None, context="Bees make"):
+    return {
+        "token_ids": list(range(len(texts))),
+        "token_texts": texts,
+        "token_logprobs": logprobs,
+        "token_entropies": entropies or [1.0] * len(texts),
+        "contexts": [{"index": 0, "text": context}],
+    }
+
+
+BEES = {"reward": 0.5, "scores": scores([" sweet", " tractors", "."], [-1.5, -9.0, -0.3], [4.0, 0.1, 0.7])}
+
+
+@pytest.fixture
+def show(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(records, *arguments):
+        Path("scores.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return CliRunner().invoke(app, ["show", "scores.jsonl", *arguments], catch_exceptions=False)
+
+    return run
+
+
+class Page(HTMLParser):
+    """Its elements as `(tag, attributes, text)`."""
+
+    def __init__(self):
+        super().__init__()
+        self.elements = []
+        self.feed(Path("page.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append([tag, dict(attrs), ""])
+
+    def handle_data(self, data):
+        if self.elements:
+            self.elements[-1][2] += data
+
+    def tokens(self):
+        return [
+            (text.rstrip("\n"), each["class"]) for tag, each, text in self.elements if tag == "span" and "title" in each
+        ]
+
+
+def test_it_shows_what_score_wrote(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    record, output = '{"prompt": "c", "chosen": "abd", "rejected": "e"}', str(tmp_path / "scores.parquet")
+    CliRunner().invoke(app, ["score", "-", "-m", str(tmp_path), "-o", output], input=record)
+    printed = CliRunner().invoke(app, ["show", output]).stdout
+    assert "completion 2" in printed
+    assert "completions 2  tokens 3" in printed
+
+
+@pytest.mark.parametrize(("by", "levels"), [("logprob", [2, 6, 0]), ("entropy", [4, 0, 1])])
+def test_tokens_are_coloured_in_a_terminal_without_torch(show, by, levels):
+    show([BEES])
+    command = [sys.executable, "-X", "importtime", "-m", "ragged_ops", "show", "scores.jsonl", "--by", by]
+    terminal = {
+        "FORCE_COLOR": "1",
+        "COLORTERM": "truecolor",
+        "TERM": "xterm",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"} | terminal
+    result = subprocess.run(command, env=environment, capture_output=True, encoding="utf-8", check=True)
+    text = Text.from_ansi(result.stdout)
+    styles = [text.get_style_at_offset(Console(), text.plain.index(word)) for word in ("sweet", "tractors", ".\n")]
+    assert [style.bgcolor.triplet.hex for style in styles] == [COLOURS[by][level] for level in levels]
+    assert "Bees make sweet tractors." in text.plain
+    assert " torch\n" not in result.stderr
+
+
+def test_the_summary_weighs_tokens_and_covers_what_is_not_drawn(show):
+    printed = show([BEES, {"scores": scores(["honey"], [-1.2], [0.4])}], "--limit", "1").stdout
+    assert f"completions 2  tokens 4  mean log-prob -3.00  perplexity {math.exp(3):.2f}  mean entropy 1.30" in printed
+    assert "line 1  reward 0.5  tokens 3  log-prob -10.80" in printed
+    assert "honey" not in printed
+
+
+def test_the_page_has_the_tokens_and_a_histogram_and_needs_nothing_else(show):
+    show([BEES, {"scores": scores(["", "", "日", "!"], [-0.4, -0.4, -0.4, None])}], "--html", "page.html")
+    page = Page()
+    assert page.tokens() == [
+        (" sweet", "l2 e4"),
+        (" tractors", "l6 e0"),
+        (".", "l0 e1"),
+        ("日", "l2 e4"),
+        ("!", "l6 e2"),
+    ]
+    bars = [int(each["title"].split()[0]) for tag, each, _ in page.elements if tag == "div" and "title" in each]
+    assert {index: count for index, count in enumerate(bars[:25]) if count} == {0: 4, 3: 1, 18: 1, 24: 1}
+    assert not any(tag == "script" or {"src", "href"} & set(each) for tag, each, _ in page.elements)
+
+
+def test_text_stays_text(show):
+    records = [{"id": HOSTILE, "scores": scores([HOSTILE], [-1], context=HOSTILE)}, {"scores": None, "error": HOSTILE}]
+    spelt = HOSTILE.replace("\x1b", r"\x1b")
+    printed = show(records).stdout
+    assert (printed.count(spelt), printed.count("\x1b")) == (4, 0)
+    show(records, "--html", "page.html")
+    assert "".join(text for _, _, text in Page().elements).count(spelt) == 4
+    assert "script" not in [tag for tag, _, _ in Page().elements]
+
+
+def test_odd_records_keep_their_places(show):
+    bare = {"token_ids": [7], "token_logprobs": [-1], "token_entropies": [2]}
+    odd = [[bare, None], scores([], []), scores(["a"], [-1, -2]), scores(["a"], [math.nan]), 3, {"logprob": -1}]
+    records = [*({"scores": each, "error": "too long"} for each in odd), [1]]
+    printed = show(records).stdout
+    for expected in ("⟨7⟩", "completion 2\ntoo long", "differ in length", "no log-prob", "completions 2  not scored 6"):
+        assert expected in printed
+    assert show(records, "--html", "page.html").exit_code == 0
+    assert "completions 0" in show([], "--html", "empty.html").stdout
+
+
+def test_mistakes_are_named_and_destroy_nothing(show):
+    Path("page.html").write_text("precious")
+    assert "--overwrite" in show([BEES], "--html", "page.html").stderr
+    assert "output of `ragged-ops score`" in show([{"text": "a"}], "--html", "page.html", "--overwrite").stderr
+    assert Path("page.html").read_text() == "precious"
+    assert "is the input" in show([BEES], "--html", "scores.jsonl", "--overwrite").stderr
+    assert show([BEES], "--html", "page.html", "--overwrite").exit_code == 0
+    assert len(Page().tokens()) == 3
