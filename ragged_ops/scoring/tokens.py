@@ -148,7 +148,8 @@ class Encoder:
                     through = through.removesuffix(self.tokenizer.eos_token or "")
                 if not (whole.startswith(before) and whole.startswith(through)):
                     return _apart(self._conversation(turns[: each + 1], each, tools, encode) for each in own)
-                end = common_prefix(encode(through), ids)
+                end, merged = _boundary(encode(through), ids)
+                flags.update(merged)
             start, merged = _boundary(encode(before), ids)
             scored.update(range(max(start, 1), end))
             flags.update(merged)

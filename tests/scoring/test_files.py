@@ -82,6 +82,11 @@ def test_a_header_is_known_by_the_columns_that_are_asked_for(read):
     assert read("a.csv", "Title\nQ;A\nx, y;z\n", columns=["q", "a"])[0].record == {"Q": "x, y", "A": "z"}
 
 
+@pytest.mark.parametrize("content", [" prompt , completion \na, b", "prompt, completion\na, b\nc,d"])
+def test_spaces_in_the_header_alone_leave_a_cells_own(read, content):
+    assert list(read("a.csv", content)[0].record.values()) == ["a", " b"]
+
+
 def test_a_line_inside_a_cell_is_not_the_header(read):
     assert read("a.csv", 'text\n"a table:\nprompt,completion\n"\n')[0].record == {
         "text": "a table:\nprompt,completion\n"
@@ -95,7 +100,7 @@ def test_a_line_inside_a_cell_is_not_the_header(read):
         ("a.csv", "text,text\n1,2\n", "2 columns are named 'text'"),
         ("a.csv", 'text\na\n"open\nb\n', "line 3: a cell that starts with a quote"),
         ("a.tsv", 'text\n"Hi" she said\n', "line 2: a cell that starts with a quote"),
-        ("a.csv", 'prompt, completion\na, b\nc, "d,e"\n', "a space follows each ','"),
+        ("a.csv", 'prompt, completion\na, b\nc, "d,e"\nf,"g,h"\n', "a space follows each ','"),
         ("a.csv", "text\ncafé".encode("cp1252"), "line 2: not UTF-8"),
         ("a.csv", "text\na".encode("utf-16"), "line 1: not UTF-8"),
         ("a.json", '[{"a": 1},\n{"a" 2}]', "line 2: not valid JSON"),

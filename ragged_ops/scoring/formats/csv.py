@@ -95,9 +95,10 @@ def _refuse_spaced_cells(lines: list[str], delimiter: str) -> None:
     """Where the header and every row have a space after each delimiter, a text's own first space cannot be told."""
     with suppress(csv.Error):
         header, *rows = csv.reader(lines, delimiter=delimiter)
-        rows = [cells for cells in rows if len(cells) == len(header) and any(cells[1:])]
-        spaced = all(cell.startswith(" ") for cells in (header, *rows) for cell in cells[1:])
-        if spaced and len(header) > 1 and len(lines) > 1 and not header[0].startswith(" "):
+        # A cell that had to be quoted shows nothing, and nor does a row that a space before a quote has split.
+        later = [cell for cells in rows if len(cells) == len(header) for cell in cells[1:]]
+        telling = [cell for cell in later if cell and not set(cell) & set(delimiter + '"\r\n')]
+        if telling and all(cell.startswith(" ") for cell in header[1:] + telling) and not header[0].startswith(" "):
             raise ValueError(
                 f"a space follows each {delimiter!r}, in the header too, and a space changes a text's tokens. "
                 "If it belongs to the texts, remove it from the header; if not, from every line"
