@@ -182,10 +182,13 @@ class Scorer:
             return Result(entry, error=entry.error)
         try:
             tokens = self._encode(entry.record)
-            self._check(tokens)
+            for sequence in tokens.sequences():
+                self._check(sequence)
         except RecordError as error:
             return Result(entry, error=error)
-        return Result(entry, tokens, pieces=list(sliding_windows(tokens, int(min(self._max_length, len(tokens.ids))))))
+        length = int(min(self._max_length, len(tokens.ids)))
+        pieces = [piece for sequence in tokens.sequences() for piece in sliding_windows(sequence, length)]
+        return Result(entry, tokens, pieces=pieces)
 
     def _check(self, tokens: Tokens) -> None:
         targets = [tokens.ids[position] for position in tokens.scored]
