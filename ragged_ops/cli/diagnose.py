@@ -59,6 +59,8 @@ def diagnose(
 
 
 def _print_report(report: Record) -> None:
+    from ragged_ops.scoring.mismatch.causes import describe
+
     stdout.print(f"{report['tokens']:,} tokens in {report['records']:,} records")
     stdout.print("ratio: the model's probability over the sampler's; outside: of [0.9, 1.1]\n")
     rows = [("as given", report), *([("explained", report["remaining"])] if report["remaining"] else [])]
@@ -79,7 +81,7 @@ def _print_report(report: Record) -> None:
             ["tried", "best fit", "mean gap", "largest gap"],
             [
                 ["nothing", "", *_gaps(report)],
-                *([trial["cause"], _values(trial["values"]), *_gaps(trial)] for trial in report["trials"]),
+                *([trial["cause"], describe(trial["values"]), *_gaps(trial)] for trial in report["trials"]),
             ],
         )
     stdout.print(f"\ncause: {report['cause']}", style="bold")
@@ -92,10 +94,6 @@ def _row(token: Record) -> list[Any]:
     text = token["token_id"] if token["text"] is None else repr(token["text"])
     numbers = (_number(token[name]) for name in ("sampler_logprob", "logprob", "ratio"))
     return [token["place"], token["index"], text, token["rank"], *numbers]
-
-
-def _values(values: Record) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
 def _gaps(sizes: Record) -> list[str]:

@@ -17,6 +17,7 @@ from ragged_ops.scoring.fields import Fields
 from ragged_ops.scoring.loading import load_model, load_tokenizer
 from ragged_ops.scoring.packs import Pack, make_packs, sliding_windows
 from ragged_ops.scoring.records import Entry, Record, RecordError, entries_of
+from ragged_ops.scoring.texts import readable
 from ragged_ops.scoring.tokens import Encoder, Tokens
 
 MAX_WINDOW_TOKENS = 1 << 20
@@ -260,6 +261,7 @@ class Scorer:
             **dict.fromkeys(result.tokens.flags, True),
             "token_ids": [result.tokens.ids[position] for position in result.tokens.scored],
             **lists,
+            **({} if self.tokenizer is None else readable(self.tokenizer, result.tokens)),
         }
 
 

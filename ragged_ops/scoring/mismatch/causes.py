@@ -168,8 +168,9 @@ class Investigation:
         for dtype in plausible:
             if dtype in (self.dtype, self.stored) or rounding.lies_on_grid(self.rows, best.settings, dtype):
                 side = "the model here" if dtype == self.dtype else "the sampler"
-                noise = f"{side} ran in {_name(dtype)}, which accounts for {'the rest' if best.values else 'the gap'}"
-                return self._found(best, f"{noise}, though it could hide a change in the weights as small", dtype)
+                effect = "the rest and blurs the fitted values" if best.values else "the gap"
+                note = f"{side} ran in {_name(dtype)}, which accounts for {effect}"
+                return self._found(best, f"{note}. A change in the weights as small would not show", dtype)
         if best.largest <= NEGLIGIBLE:
             return self._found(best)
         if _dwarfs(simpler, best) or (self.shift and best is plain and _dwarfs(self._unshifted, plain)):

@@ -50,7 +50,7 @@ def fits_noise(rows: Distributions, settings: Settings, dtype: torch.dtype) -> b
         expected += rounding
     sizes = rows.residuals(settings, noisy=True).abs() / expected
     median, most, largest = sizes.quantile(sizes.new_tensor([0.5, 0.98, 1]), interpolation="lower").tolist()
-    return median <= 1.2 and most <= 6 and largest <= 25
+    return bool(median <= 1.2 and most <= 6 and largest <= 25)
 
 
 def lies_on_grid(rows: Distributions, settings: Settings, dtype: torch.dtype) -> bool:

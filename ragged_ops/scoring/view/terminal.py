@@ -19,11 +19,13 @@ def draw_completion(completion: Completion, by: str) -> Text:
     text = Text.assemble((completion.place, "bold"), *(f"  {label}" for label in completion.labels))
     if completion.error:
         return text.append(f"\n{completion.error}\n", "red")
-    text.append(f"  {_line(completion.totals.figures())}\n", "dim")
+    figures = completion.totals.figures()
+    figures.pop("mean log-prob", None)  # the perplexity says the same, and the line is short
+    text.append(f"  {_line(figures)}\n", "dim")
     for piece in completion.pieces:
         text.append(piece.context, "dim")
         text.append(piece.text, _style(by, piece.level(by)))
-    return text.append("\n")
+    return text if text.plain.endswith("\n") else text.append("\n")
 
 
 def draw_summary(summary: Summary, by: str) -> Text:
