@@ -72,6 +72,9 @@ CALLS = {
     "logprob, every option": lambda rows: logprobs(rows, outputs=OUTPUTS, **rich(rows)),
     "fused": lambda rows: fused(*head(rows)),
     "fused, every option": lambda rows: fused(*head(rows), outputs=(*OUTPUTS, "rank"), bias=empty(VOCAB), **rich(rows)),
+    "fused, softcap and rank": lambda rows: fused(
+        *head(rows), outputs=("entropy", "argmax", "rank"), bias=empty(VOCAB), **rich(rows) | {"mask": None}
+    ),
     "fused, after a norm": lambda rows: fused(empty(rows, DIM, dtype=torch.float32), empty(VOCAB, DIM)),
     "fused, float32": lambda rows: fused(*head(rows, torch.float32)),
     "fused, float16, odd sizes": lambda rows: fused(*head(rows, torch.float16, 8191, 777)),
@@ -79,6 +82,7 @@ CALLS = {
     "fused kl": lambda rows: F.linear_kl(*head(rows), *head(rows, dim=896)),
     "fused kl, float32 teacher": lambda rows: F.linear_kl(*head(rows, torch.float32), *head(rows)),
     "unembed": lambda rows: F.unembed(*head(rows)),
+    "unembed, mask": lambda rows: F.unembed(*head(rows), mask=empty(VOCAB, dtype=torch.bool)),
     "unembed, norm": unembed,
     "unembed, float32": lambda rows: F.unembed(*head(rows, torch.float32)),
     "support": lambda rows: fused(*head(rows), support=support(rows)),

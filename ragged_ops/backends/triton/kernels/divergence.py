@@ -91,11 +91,11 @@ def divergence_gradient(block, count, p, q, data, upstream, out_p, out_q):
     max_p, max_q = tl.load(data + MAX_P).to(tl.float32), tl.load(data + MAX_Q).to(tl.float32)
     exps_p, exps_q, gap = _terms(p, q, rows, y_p, y_q, max_p, max_q)
     of_cross = tl.load(upstream + CROSS).to(tl.float32)[:, None]
-    if out_p is not None:
+    if out_p.table is not None:
         constant = (tl.load(upstream + SUM_P) + tl.load(upstream + CROSS)).to(tl.float32)[:, None]
         grad = exps_p * (constant + of_cross * gap)
         store_gradient(p, out_p, rows, real, columns, y_p, grad * sharpness_of(p, rows))
-    if out_q is not None:
+    if out_q.table is not None:
         grad = exps_q * tl.load(upstream + SUM_Q).to(tl.float32)[:, None] - of_cross * exps_p
         store_gradient(q, out_q, rows, real, columns, y_q, grad * sharpness_of(q, rows))
 

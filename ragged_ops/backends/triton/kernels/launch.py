@@ -44,8 +44,8 @@ class Plans(NamedTuple):
     lean: Plan
     """16 bits, with little in the epilogue."""
     rich: Plan
-    pair: Plan
-    """Both sides of KL."""
+    crowded: Plan
+    """With a second block in registers: the other side of KL, a mask, or the terms of the moments."""
     mixed: Plan
     """Wider hidden states against a bfloat16 weight, as after a norm."""
     general: Plan
@@ -55,21 +55,21 @@ class Plans(NamedTuple):
 HOPPER = Plans(
     lean=Plan(128, 256, 64, warps=8, stages=4),
     rich=Plan(128, 128, 64, warps=8, stages=4),
-    pair=Plan(128, 64, 64, warps=8, stages=4),
+    crowded=Plan(128, 64, 64, warps=8, stages=4),
     mixed=Plan(64, 128, 64, warps=4, stages=3),
     general=Plan(64, 64, 32, warps=4, stages=3),
 )
 AMPERE = Plans(  # within the 99 KiB of shared memory that consumer chips have
     lean=Plan(128, 128, 64, warps=8, stages=3),
     rich=Plan(128, 64, 64, warps=8, stages=3),
-    pair=Plan(128, 64, 32, warps=8, stages=3),
+    crowded=Plan(128, 64, 32, warps=8, stages=3),
     mixed=Plan(32, 128, 64, warps=4, stages=3),
     general=Plan(64, 64, 32, warps=4, stages=3),
 )
 CDNA = Plans(
     lean=Plan(128, 128, 64, warps=8, stages=2),
     rich=Plan(128, 64, 64, warps=8, stages=2),
-    pair=Plan(128, 64, 64, warps=8, stages=2),
+    crowded=Plan(128, 64, 64, warps=8, stages=2),
     mixed=Plan(32, 128, 64, warps=4, stages=2),
     general=Plan(64, 64, 32, warps=4, stages=2),
 )
@@ -104,8 +104,8 @@ def _is_aligned(weight: Tensor) -> bool:
     )
 
 
-def plan_for(sides: Sequence[Logits], lean: bool = False) -> Plan:
-    """`lean` says that the kernel itself needs few registers."""
+def plan_for(sides: Sequence[Logits], lean: bool = False, crowded: bool = False) -> Plan:
+    """`lean` and `crowded` say that the kernel itself needs few registers, or many."""
     side, paired = sides[0], len(sides) > 1
     heads = [(each.x.table, each.weight) for each in sides if each.weight is not None]
     rich = side.mask is not None or side.bias is not None or side.softcap or side.rounding
@@ -115,7 +115,7 @@ def plan_for(sides: Sequence[Logits], lean: bool = False) -> Plan:
     if not all(weight.itemsize == 2 and _is_aligned(weight) for _, weight in heads):
         plan = chip.general
     elif all(hidden.dtype == weight.dtype for hidden, weight in heads):
-        plan = chip.pair if paired else chip.lean if lean and not rich else chip.rich
+        plan = chip.crowded if crowded or paired or side.mask else chip.lean if lean and not rich else chip.rich
     else:
         plan = chip.mixed if not paired and heads[0][1].dtype == torch.bfloat16 else chip.general
     return plan._replace(columns=streaming_plan(max(side.width, 16), plan.columns).columns)

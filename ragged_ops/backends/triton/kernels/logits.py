@@ -46,8 +46,10 @@ def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def matrix(rows: Rows | None) -> Matrix | None:
-    return None if rows is None else Matrix(rows.table, dense(rows.index), *rows.table.stride())
+def matrix(rows: Rows | None) -> Matrix:
+    if rows is None:
+        return Matrix(None, None, None, None)  # Triton 3.6 cannot compare a tuple with None
+    return Matrix(rows.table, dense(rows.index), *rows.table.stride())
 
 
 def describe(logits: Logits) -> Side:
@@ -56,11 +58,12 @@ def describe(logits: Logits) -> Side:
         x = Rows(x.read().contiguous())
     return Side(
         matrix(x),
-        None if weight is None else matrix(Rows(weight)),
+        matrix(None if weight is None else Rows(weight)),
         dense(logits.bias),
         matrix(logits.mask),
         dense(logits.live),
-        *((None, sharpness.float().contiguous()) if isinstance(sharpness, Tensor) else (float(sharpness), None)),
+        None if isinstance(sharpness, Tensor) else float(sharpness),
+        dense(sharpness.float()) if isinstance(sharpness, Tensor) else None,
         float(logits.scale),
         float(logits.softcap) if logits.softcap else None,
         _ROUNDINGS[logits.rounding],
@@ -147,7 +150,7 @@ def read(block, side, rows, columns):
     allowed = inside[None, :]
     if side.live is not None:
         allowed &= tl.load(side.live + rows)[:, None]
-    if side.weight is None:
+    if side.weight.table is None:
         y = tl.load(pointers(side.x, rows, columns), allowed, IMPOSSIBLE).to(tl.float32)
     else:
         y = _project(block, side, rows, columns)
@@ -157,9 +160,9 @@ def read(block, side, rows, columns):
         y = narrow(y, side.rounding).to(tl.float32)
     if side.softcap is not None:
         y = tl.where(y == IMPOSSIBLE, y, tanh(y * (side.scale / side.softcap)) * side.softcap)
-    if side.mask is not None:
+    if side.mask.table is not None:
         y = tl.where(tl.load(pointers(side.mask, rows, columns), inside[None, :], 1), IMPOSSIBLE, y)
-    if side.weight is not None:
+    if side.weight.table is not None:
         y = tl.where(allowed, y, IMPOSSIBLE)
     return y
 

@@ -117,7 +117,7 @@ def stats_merge(block, count, side, query, parts, splits):
 
 def fold(state: Stats, logits: Logits) -> None:
     """Everything but a `top_k` above 1."""
-    plan = plan_for([logits], lean=not (state.moments or state.top_k) and state.pivot is None)
+    plan = plan_for([logits], lean=not state.top_k and state.pivot is None, crowded=state.moments)
     for part, start, (side,), parts, merging in rounds(state, [logits], plan):
         count, _, splits = parts.shape
         arguments = (side, _query(part, part.ids, start), parts, splits)
@@ -157,4 +157,5 @@ def gradient(state: Stats, upstream: Tensor, logits: Logits, out: Rows) -> None:
         best = state.lists(state.data)[2].long()
         ids = best if ids is None else torch.cat([ids, best], 1)
     arguments = (describe(logits), _query(state, ids, logits.start), upstream.contiguous(), matrix(out))
-    launch(stats_gradient, plan_for([logits]), upstream.device, len(upstream), logits.width, *arguments)
+    plan = plan_for([logits], crowded=state.moments)
+    launch(stats_gradient, plan, upstream.device, len(upstream), logits.width, *arguments)
