@@ -14,6 +14,9 @@ FIELDS = (
     "tools",
     "loss_mask",
     "attention_mask",
+    "prompt_mask",
+    "position_ids",
+    "seq_lengths",
     "length",
     "prompt_length",
     "logprobs",
@@ -34,7 +37,10 @@ class Preset:
 
 
 # A field that is merely called length may count anything.
-_OWN = {name: name for name in FIELDS if not name.endswith("length")} | {"loss_mask": "loss_mask|completion_mask"}
+_OWN = {name: name for name in FIELDS if not name.endswith("length")} | {
+    "loss_mask": "loss_mask|completion_mask|completion_attention_mask",
+    "prompt_mask": "prompt_mask|prompt_attention_mask",
+}
 _CHOICE = "response.body.choices[]"
 _BATCH = Preset(
     ("custom_id", "response"),
@@ -95,6 +101,8 @@ PRESETS = {
             "token_ids": "input_ids",
             "loss_mask": "labels|loss_mask|completion_mask|assistant_masks",
             "attention_mask": "attention_mask",
+            "position_ids": "position_ids",
+            "seq_lengths": "seq_lengths",
             "text": "text",
             "logprobs": "logprobs",
         },

@@ -9,6 +9,7 @@ from numbers import Real
 from reprlib import repr as brief
 from typing import Any
 
+from ragged_ops.scoring.masks import by_position, kept_positions, real_tokens, sequence_breaks
 from ragged_ops.scoring.records import RecordError
 from ragged_ops.scoring.values import count_of, ids_of, joined_turns, list_of, messages_of
 
@@ -26,7 +27,6 @@ PREFERENCE = (
 MAX_TEXT = 4_000_000
 MAX_TURNS = 500
 """Each turn's place is found by encoding all that comes before it."""
-IGNORED_LABEL = -100
 LOWEST_LOGPROB = -9999
 """What OpenAI's API and vLLM write for -inf."""
 
@@ -69,8 +69,10 @@ def sampler_logprobs(record: Mapping[str, Any], tokens: Tokens) -> list[float]:
         raise RecordError("there are no logprobs; name their field with --field logprobs=PATH")
     values = list_of(record, "logprobs", "numbers")
     if len(values) != len(tokens.scored):
-        by_position = _by_position(record, "logprobs", len(tokens.ids), len(tokens.scored))
-        values = [by_position[position] for position in tokens.scored]
+        placed = by_position(record, shape_of(record) or ("",), "logprobs", len(tokens.ids), len(tokens.scored))
+        if not placed.keys() >= {*tokens.scored}:
+            raise RecordError(f"logprobs has {len(values)} values, which leave out some scored tokens")
+        values = [placed[position] for position in tokens.scored]
     for value in values:
         if value is not None and (isinstance(value, bool) or not isinstance(value, Real)):
             raise RecordError(f"logprobs must hold numbers, not {brief(value)}")
@@ -89,20 +91,17 @@ class Encoder:
         if shape is None:
             given = sorted(str(name) for name, value in record.items() if value is not None)
             raise RecordError(f"expected {SHAPES}; found {brief(given) if given else 'no values'}")
-        if shape[0] == "token_ids":
-            return _unpadded(record)
-        if shape[0] == "prompt_ids":
-            prompt = ids_of(record, "prompt_ids")
-            if (stated := count_of(record, "prompt_length")) not in (None, len(prompt)):
-                raise RecordError(f"the prompt had {stated} tokens, but {len(prompt)} ids are given for it")
-            return _masked(record, _completion(prompt + ids_of(record, "completion_ids"), len(prompt)))
+        if shape[0] in ("token_ids", "prompt_ids"):
+            return _from_ids(record, shape)
+        if shape[-1] == "completion_ids" and _has_padding(record):
+            raise RecordError("attention_mask marks padding, but the prompt is not ids: give prompt_ids")
         if shape[-1] != "completion_ids" and record.get("loss_mask") is not None:
             raise RecordError("a loss mask needs token ids: text may not encode to the tokens that it was made for")
         tokens = self._from_text(record, shape, self._opening if record.get("add_bos", True) else [])
         stated = count_of(record, "prompt_length")
         differs = stated is not None and tokens.scored and max(stated, 1) != tokens.scored[0]
         flags = (*tokens.flags, "retokenized", *(["prompt_length_differs"] if differs else []))
-        return _masked(record, replace(tokens, flags=flags))
+        return _masked(record, shape, replace(tokens, flags=flags))
 
     def _from_text(self, record: Mapping[str, Any], shape: tuple[str, ...], opening: list[int]) -> Tokens:
         encode, tools = partial(self._encode, opening=opening), record.get("tools")
@@ -212,49 +211,35 @@ def _boundary(prompt: list[int], ids: list[int]) -> tuple[int, tuple[str, ...]]:
     return start, ("boundary_merged",) if start < len(prompt) else ()
 
 
-def _unpadded(record: Mapping[str, Any]) -> Tokens:
-    ids = list(compress(ids_of(record, "token_ids"), _real(record)))
-    start = count_of(record, "prompt_length") or 0
-    if start > len(ids):
+def _from_ids(record: Mapping[str, Any], shape: tuple[str, ...]) -> Tokens:
+    """The ids as they are given, less their padding."""
+    given = [token for name in shape if name.endswith("_ids") for token in ids_of(record, name)]
+    real = real_tokens(record, shape)
+    ids, start = list(compress(given, real)), count_of(record, "prompt_length")
+    if shape[0] == "prompt_ids":
+        stated, width = start, len(record["prompt_ids"])
+        start = sum(real[:width])
+        if stated not in (None, start, width):
+            raise RecordError(f"the prompt had {stated} tokens, but {start} ids are given for it")
+    elif start and start > len(ids):
         raise RecordError(f"prompt_length is {start}, but there are only {len(ids)} tokens")
-    return _masked(record, _completion(ids, start))
+    elif start and not all(real[:start]):
+        raise RecordError("the prompt is padded, so prompt_length may or may not count the padding: give a loss_mask")
+    tokens = _masked(record, shape, _completion(ids, start or 0))
+    if not (breaks := sequence_breaks(record, shape, len(ids))):
+        return tokens
+    scored = sorted(set(tokens.scored) - set(breaks))
+    flags = {*tokens.flags, *(["first_token_unscored"] if len(scored) < len(tokens.scored) else [])}
+    return Tokens(ids, scored, tuple(flags), breaks)
 
 
-def _real(record: Mapping[str, Any]) -> list[bool]:
-    """Which of `token_ids` are not padding."""
-    size, length = len(record["token_ids"]), count_of(record, "length")
-    if length is not None and length > size:
-        raise RecordError(f"length is {length}, but there are only {size} token_ids")
-    mask = [1] * size if record.get("attention_mask") is None else list_of(record, "attention_mask", "0 and 1")
-    if len(mask) != size or any(value not in (0, 1) for value in mask):
-        raise RecordError(f"attention_mask must be a 0 or a 1 for each of the {size} token_ids, not {brief(mask)}")
-    return [bool(value) and (length is None or position < length) for position, value in enumerate(mask)]
+def _has_padding(record: Mapping[str, Any]) -> bool:
+    return record.get("attention_mask") is not None and 0 in list_of(record, "attention_mask", "0 and 1")
 
 
-def _by_position(record: Mapping[str, Any], name: str, size: int, scored: int) -> list[Any]:
-    """A list with a value for each token of the sequence, or of its completion, as one for each of `size` tokens."""
-    values, shape = list_of(record, name, "numbers"), shape_of(record) or ("",)
-    if shape[0] == "token_ids" and len(values) == len(record["token_ids"]):
-        return list(compress(values, _real(record)))
-    if shape[-1] == "completion_ids":
-        scored = len(record["completion_ids"])
-    elif shape[0] == "token_ids" and record.get("prompt_length") is not None:
-        scored = size - int(record["prompt_length"])
-    if len(values) not in (size, scored):
-        raise RecordError(f"{name} has {len(values)} values, for a completion of {scored} tokens in {size}")
-    return [0] * (size - len(values)) + values
-
-
-def _masked(record: Mapping[str, Any], tokens: Tokens) -> Tokens:
-    """Only the tokens that `loss_mask` keeps. It holds 0 and 1, or is labels: each token's id, or -100."""
+def _masked(record: Mapping[str, Any], shape: tuple[str, ...], tokens: Tokens) -> Tokens:
     if record.get("loss_mask") is None:
         return tokens
-    mask = _by_position(record, "loss_mask", len(tokens.ids), len(tokens.ids))
-    if any(value not in (0, 1) for value in mask):
-        start = len(mask) - min(len(mask), len(record["loss_mask"]))
-        for value, token in zip(mask[start:], tokens.ids[start:], strict=True):
-            if value not in (IGNORED_LABEL, token):
-                raise RecordError(f"loss_mask must hold 0 and 1, or each token's own id and -100; got {brief(value)}")
-        mask = [position >= start and value != IGNORED_LABEL for position, value in enumerate(mask)]
-    flags = tuple(flag for flag in tokens.flags if flag != "first_token_unscored" or mask[0])
-    return Tokens(tokens.ids, [position for position in tokens.scored if mask[position]], flags)
+    kept = kept_positions(record, shape, tokens.ids)
+    flags = tuple(flag for flag in tokens.flags if flag != "first_token_unscored" or 0 in kept)
+    return Tokens(tokens.ids, [position for position in tokens.scored if position in kept], flags)

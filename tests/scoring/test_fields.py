@@ -6,7 +6,7 @@ from ragged_ops.scoring import Scorer
 from ragged_ops.scoring.fields import Fields
 from ragged_ops.scoring.records import Cell, Entry, RecordError
 from ragged_ops.scoring.tokens import Encoder, sampler_logprobs
-from tests.tiny_models import assert_own_scores, tiny_model, tiny_tokenizer
+from tests.tiny_models import assert_own_scores, own_scores, tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 USER = {"role": "user", "content": "hi"}
@@ -41,6 +41,14 @@ SGLANG = {
 }
 SHAPES = [
     ("trl", {"step": 1, "prompt": "c", "completion": "d", "advantage": 0.5, "length": "short"}, ["<s>c(d)"]),
+    *(
+        ("trl", {"prompt_ids": [0, 0, C], "completion_ids": [D, 0]} | masks, ["c(d)" + rest])
+        for masks, rest in (
+            ({"attention_mask": [0, 0, 1, 1, 0]}, ""),
+            ({"prompt_mask": [0, 0, 1], "completion_mask": [1, 0]}, "<unk>"),
+            ({"prompt_attention_mask": [0, 0, 1], "completion_attention_mask": [1, 0]}, "<unk>"),
+        )
+    ),
     ("areal", {"prompt": "c", "completion": "d</s>", "prompt_len": 1, "seqlen": 3}, ["c(d</s>)"]),
     ("verl", {"input": "c", "output": "d", "gts": "e", "score": 1, "step": 2}, ["<s>c(d)"]),
     ("verl-generation", {"prompt": [USER], "responses": ["d", "e"]}, [f"{CHAT}(d)", f"{CHAT}(e)"]),
@@ -95,6 +103,7 @@ def test_each_tools_records_are_read_by_name_and_by_their_keys(preset, record, e
         (VLLM_CHAT, [[-1, -math.inf], [-3]]),
         (VLLM_TEXT, [[-1]]),
         (SGLANG, [[-1, -2]]),
+        ({"prompt_ids": [0, C], "completion_ids": [D, 0], "attention_mask": [0, 1, 1, 0], "logprobs": [-1, 0]}, [[-1]]),
         ({"prompt_ids": [], "completion_ids": [C, D], "logprobs": [None, -2]}, [[-2]]),
         ({"prompt_ids": [C], "completion_ids": [D, E], "loss_mask": [0, 1], "logprobs": [-1, -2]}, [[-2]]),
     ],
@@ -177,6 +186,15 @@ def test_a_record_that_does_not_fit_says_why(record, paths, cause):
 def test_a_bad_mapping_is_refused(preset, assignments, cause):
     with pytest.raises(ValueError, match=cause):
         Fields.parse(preset, assignments)
+
+
+@pytest.mark.parametrize("layout", [{"seq_lengths": [2, 3]}, {"position_ids": [0, 1, 0, 1, 2]}])
+def test_the_sequences_of_a_packed_row_do_not_see_each_other(layout):
+    model = tiny_model("llama")
+    (output,) = Scorer(model).score([{"input_ids": [C, D, E, F, C], "completion_mask": [0, 1, 1, 1, 1]} | layout])
+    expected = own_scores(model, [C, D], 1)[0] + own_scores(model, [E, F, C], 1)[0]
+    assert output["scores"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert output["scores"]["first_token_unscored"]
 
 
 def test_several_completions_keep_one_row_and_fail_one_by_one():

@@ -147,6 +147,9 @@ def test_a_null_key_is_absent_for_the_template():
         {"token_ids": [4, 5, 6, 7], "loss_mask": [0.0, 1.0, 0.0, 1.0]},
         {"token_ids": [4, 5, 6, 7], "prompt_length": 1, "loss_mask": [1, 0, 1]},
         {"token_ids": [0, 4, 5, 6, 7, 0], "loss_mask": [0, 0, 1, 0, 1, 1], "attention_mask": [0, 1, 1, 1, 1, 0]},
+        {"prompt_ids": [0, 4], "completion_ids": [5, 6, 7], "loss_mask": [1, 0, 1], "prompt_mask": [0, 1]},
+        {"prompt_ids": [0, 4], "completion_ids": [5, 6, 7], "loss_mask": [0, 0, 1, 0, 1], "attention_mask": [0, 1]},
+        {"prompt_ids": [4], "completion_ids": [5, 6, 7, 0, 0], "loss_mask": [5, -100, 7, 0, 0], "length": 4},
     ],
 )
 def test_a_loss_mask_chooses_the_scored_tokens(record):
@@ -160,10 +163,16 @@ def test_a_loss_mask_chooses_the_scored_tokens(record):
         ({"token_ids": [4, 5], "loss_mask": [0, 0.5]}, "must hold 0 and 1"),
         ({"token_ids": [4, 5, 6], "loss_mask": [5, 6, -100]}, "each token's own id"),
         ({"token_ids": [4, 5], "prompt_length": 1.5}, "a number of tokens"),
+        ({"prompt_ids": [0, 4], "completion_ids": [5], "prompt_mask": [0, 1, 1]}, "each of 2 token ids"),
+        ({"prompt_ids": [0, 4], "completion_ids": [5], "attention_mask": [1]}, "each of 2 or 3 token ids"),
+        ({"prompt": "c", "completion_ids": [5, 0], "attention_mask": [1, 0]}, "give prompt_ids"),
+        ({"token_ids": [0, 4, 5], "attention_mask": [0, 1, 1], "prompt_length": 2}, "may not count the padding"),
+        ({"token_ids": [4, 5], "loss_mask": [0, 1], "position_ids": [0, 2]}, "must count from 0"),
+        ({"token_ids": [4, 5], "loss_mask": [0, 1], "seq_lengths": [1, 2]}, "add up to the 2 tokens"),
         ({"text": "cd", "loss_mask": [0, 1]}, "needs token ids"),
         ({"text": "c" * 4_000_001}, "at most 4,000,000 characters"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_a_mask_or_a_size_that_does_not_fit_is_refused(record, cause):
     with pytest.raises(RecordError, match=cause):
