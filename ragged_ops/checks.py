@@ -54,6 +54,8 @@ def as_integers(name: str, values: Any, device: torch.device | str | None = None
     """`values` as an int64 tensor. Floats and bools are refused, not rounded."""
     if type(values) is Tensor and values.dtype == torch.int64 and device in (None, values.device):
         return values
+    if values is None:
+        raise ValueError(f"{name} must hold integers, not None")
     tensor = torch.as_tensor(replicated(name, values))
     if tensor.dtype not in INTEGER_DTYPES and tensor.numel():
         raise ValueError(f"{name} must hold integers, not {tensor.dtype}")

@@ -158,6 +158,10 @@ class Registry(Generic[ModuleT]):
         name = getattr(module, "backend", "auto")
         if name == "auto":
             raise TypeError(f"{module.__name__} needs a `backend` name, other than 'auto'")
+        for member in ("dtypes", "devices"):  # a slip here would break the selection of every other backend
+            names = getattr(module, member) or ()
+            if isinstance(names, str) or not all(isinstance(each, str) for each in names):
+                raise TypeError(f"{module.__name__}.{member} must be a tuple of names, not {names!r}")
         if name in self._backends:
             raise ValueError(f"{self.op} already has a backend named {name!r}: {self._backends[name].__name__}")
         self._backends[name] = module

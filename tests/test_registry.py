@@ -113,3 +113,12 @@ def test_a_broken_plugin_warns_and_the_next_still_loads(monkeypatch):
     with pytest.warns(UserWarning, match="'bad' failed to load: ZeroDivisionError"):
         registry._load_backends.__wrapped__()
     assert loaded == ["good"]
+
+
+@pytest.mark.usefixtures("scratch_registries")
+@pytest.mark.parametrize("members", [{"dtypes": (torch.float32,)}, {"devices": "cpu"}])
+def test_a_badly_declared_backend_is_refused_by_name(members):
+    from ragged_ops.modules.entropy import EntropyBase, EntropyRegistry
+
+    with pytest.raises(TypeError, match=r"Slip\.\w+ must be a tuple of names"):
+        EntropyRegistry.register(type("Slip", (EntropyBase,), {"backend": "slip", **members}))

@@ -14,6 +14,21 @@ from ragged_ops.modules.arguments import Mask, RowLayout, SupportArgument, Tempe
 from ragged_ops.vocab.parallel import VocabShard
 from ragged_ops.vocab.scores import TokenScores
 
+_SHARED = ("temperature", "logit_scale", "softcap", "logits_dtype", "mask", "shard", "backend", "batch_invariant")
+_OPTIONS: dict[type[OpConfig], tuple[str, ...]] = {
+    LogProbConfig: (*_SHARED, "support", "outputs", "top_k", "score_ids", "ignore_index"),
+    EntropyConfig: (*_SHARED, "support"),
+    KLConfig: (*_SHARED, "support", "temperature_q", "logit_scale_q", "softcap_q"),
+    UnembedConfig: (*_SHARED, "norm", "eps", "gamma", "beta", "gather"),
+}
+
+
+def check_options(config_class: type[OpConfig], options: dict[str, Any]) -> None:
+    """Refuse a keyword that this op's functions do not take."""
+    for name in options:
+        if name not in _OPTIONS[config_class]:
+            raise ValueError(f"unknown option {name!r}; valid options: {', '.join(sorted(_OPTIONS[config_class]))}")
+
 
 def _module(
     config_class: type[OpConfig],
@@ -21,23 +36,24 @@ def _module(
     weight: Tensor | None,
     shard: VocabShard | None,
     options: dict[str, Any],
-    *others: Tensor | None,
+    others: tuple[Tensor | None, ...],
+    **fields: Any,
 ) -> Any:
-    """The module for these tensors. `options` are fields of its config, which rejects those that it does not have."""
-    if not x.is_floating_point():
-        raise ValueError(f"logits and hidden states must be floating-point, not {x.dtype}")
+    """The module for these tensors. The caller's `options` and our own `fields` go into its config."""
+    check_options(config_class, options)
+    tensors = [tensor for tensor in (x, weight, *others) if tensor is not None]
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ValueError(f"logits, hidden states and weights must be floating-point tensors, not {found}")
     if weight is not None and weight.ndim != 2:
         raise ValueError(f"weight must be [vocab, model_dim], not {list(weight.shape)}")
-    vocab_size = shard.vocab_size if shard else x.shape[-1] if weight is None else weight.shape[0]
-    model_dim = None if weight is None else weight.shape[1]
-    dtype = (
-        torch.float64
-        if any(each is not None and each.dtype == torch.float64 for each in (weight, *others))
-        else x.dtype
-    )
-    return cached_module(
-        config_class, shard, vocab_size=vocab_size, model_dim=model_dim, dtype=dtype, device=x.device.type, **options
-    )
+    fields["vocab_size"] = x.shape[-1] if weight is None else weight.shape[0]
+    if isinstance(shard, VocabShard):
+        fields["vocab_size"] = shard.vocab_size
+    fields["model_dim"] = None if weight is None else weight.shape[1]
+    fields["dtype"] = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else x.dtype
+    return cached_module(config_class, shard, device=x.device.type, **fields, **options)
 
 
 def _scores(
@@ -59,7 +75,7 @@ def _scores(
     if targets.shape != layout.shape:
         raise ValueError(f"targets must have shape {list(layout.shape)}, one for each row, not {list(targets.shape)}")
     options["outputs"] = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    module = _module(LogProbConfig, x, weight, shard, options, bias)
+    module = _module(LogProbConfig, x, weight, shard, options, (bias,))
     weights = (weight, bias, None, None)
     scores: TokenScores = module._score(layout, x, targets.flatten(), weights, temperature, mask, score_ids, support)
     return scores
@@ -93,7 +109,7 @@ def _entropy(
     **options: Any,
 ) -> Tensor:
     layout = RowLayout.every_row("logits" if weight is None else "hidden", x)
-    module = _module(EntropyConfig, x, weight, shard, options, bias)
+    module = _module(EntropyConfig, x, weight, shard, options, (bias,))
     entropies: Tensor = module._entropy(layout, x, (weight, bias, None, None), temperature, mask, support)
     return entropies
 
@@ -120,8 +136,8 @@ def _kl(
     **options: Any,
 ) -> Tensor:
     layout = RowLayout.every_row("p", p[0])
-    options["model_dim_q"] = None if q[1] is None else q[1].shape[-1]
-    module = _module(KLConfig, p[0], p[1], shard, options, p[2], *q)
+    width_q = q[1].shape[-1] if isinstance(q[1], Tensor) else None
+    module = _module(KLConfig, p[0], p[1], shard, options, (p[2], *q), model_dim_q=width_q)
     sides = [(x, (weight, bias, None, None)) for x, weight, bias in (p, q)]
     divergences: Tensor = module._divergence(layout, *sides, temperature, temperature_q, mask, support)
     return divergences
@@ -167,5 +183,5 @@ def unembed(
     Further options: `norm`, `eps`, `logit_scale`, `softcap`, `logits_dtype`, `backend` and `batch_invariant`.
     """
     layout = RowLayout.every_row("hidden", hidden)
-    module = _module(UnembedConfig, hidden, weight, shard, options, bias, gamma, beta)
+    module = _module(UnembedConfig, hidden, weight, shard, options, (bias, gamma, beta))
     return layout.unflatten(module._unembed(layout, hidden, (weight, bias, gamma, beta), temperature, mask, gather))

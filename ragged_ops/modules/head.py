@@ -16,6 +16,7 @@ HeadConfigT = TypeVar("HeadConfigT", bound=HeadConfig)
 Weights = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 """A head's weight, bias, gamma and beta."""
 
+_NO_KERNELS = "a backend must implement this method, or list TunedHead before the op's base"
 _ROUNDINGS = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -35,15 +36,15 @@ class HeadBase(ModuleBase[HeadConfigT]):
 
     def compute_scores(self, job: Job) -> dict[str, Tensor]:
         """The fields of `TokenScores` that the job asks for, each `[rows, ...]`."""
-        raise NotImplementedError
+        raise NotImplementedError(_NO_KERNELS)
 
     def compute_kl(self, job: Job) -> Tensor:
         """`[rows]` divergences."""
-        raise NotImplementedError
+        raise NotImplementedError(_NO_KERNELS)
 
     def compute_logits(self, job: Job) -> Tensor:
         """`[rows, vocab]` logits, in float32 or wider."""
-        raise NotImplementedError
+        raise NotImplementedError(_NO_KERNELS)
 
     def normalize(self, hidden: Rows, head: HeadConfig, gamma: Tensor | None, beta: Tensor | None) -> Tensor:
         """Gather rows of `[rows, model_dim]` hidden states and apply the head's norm, in float32 or wider."""
@@ -55,6 +56,8 @@ class HeadBase(ModuleBase[HeadConfigT]):
         return x if beta is None else x + beta.to(dtype)
 
     def _checked(self, shard: VocabShard | None) -> VocabShard | None:
+        if shard is not None and not isinstance(shard, VocabShard):
+            raise TypeError(f"shard must come from VocabShard.from_local, not be a {type(shard).__name__}")
         if shard is not None and not self.shardable:
             raise ValueError(f"the {self.backend} backend cannot run on a shard of the vocabulary")
         if shard is not None and shard.vocab_size != self.config.vocab_size:

@@ -34,6 +34,8 @@ def kl_penalty(logprobs: Tensor, ref_logprobs: Tensor, kind: Kind = "low_var_kl"
     """
     if kind != "full" and kind not in _ESTIMATORS:
         raise ValueError(f"kind must be one of {', '.join(_ESTIMATORS)} or full; got {kind!r}")
+    if not (isinstance(logprobs, Tensor) and isinstance(ref_logprobs, Tensor)):
+        raise TypeError("logprobs and ref_logprobs must be tensors: from TokenScores, pass its `logprobs`")
     if logprobs.shape != ref_logprobs.shape:
         raise ValueError(f"logprobs has shape {list(logprobs.shape)}, but ref_logprobs {list(ref_logprobs.shape)}")
     if kind == "full":

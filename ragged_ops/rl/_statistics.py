@@ -46,6 +46,8 @@ def normalize_groups(
     x: Tensor, groups: RaggedBatch, mask: Tensor | None = None, unbiased: bool = False, eps: float = 1e-5
 ) -> Tensor:
     """`masked_normalize` of `[rows, ...]` values within each sequence of `groups`: GRPO's advantages, from rewards."""
+    if not isinstance(groups, RaggedBatch):
+        raise TypeError(f"groups must be a RaggedBatch, such as RaggedBatch.from_lengths(sizes), not {groups!r:.40}")
     groups.check_rows("x", x)
     rows, members = groups.num_tokens, groups.sequence_ids.to(x.device)
     kept = kept_entries(mask, x)[:rows]

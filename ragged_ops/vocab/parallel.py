@@ -87,10 +87,12 @@ def gather_agreeing(
 ) -> Tensor:
     """Every rank's `[rows, ...]` values in rank order, from one collective that also shows that the ranks agree.
 
-    With the values travel a checksum of the targets (NaN from a rank that `failed`, and is about to raise) and one
-    element of each hidden state. Data-parallel ranks that share a sharded weight would otherwise mix their rows.
+    With the values travel one element of each hidden state, and a checksum of the targets and temperatures (NaN from a
+    rank that `failed`, and is about to raise). Data-parallel ranks with a sharded weight might mix their rows.
     """
     stamp = values.new_full((1,), nan if failed else 0)
+    for side in sides:
+        stamp += side.sharpness.sum() if isinstance(side.sharpness, Tensor) else side.sharpness
     if targets is not None:
         stamp += (targets * torch.arange(1, len(targets) + 1, device=targets.device)).sum()
     hidden = [side.x.select(ALL, slice(1)).read()[:, 0] for side in sides if side.weight is not None]
@@ -103,7 +105,9 @@ def gather_agreeing(
     if not failed:
         require(~stamps.isnan(), "another rank of the vocabulary's group was given bad input: see its error")
         alike = (samples - samples[0]).norm() <= ROUNDING * samples.norm()
-        require((stamps == stamp) & alike, "the ranks that share a vocabulary must pass the same rows and targets")
+        require(
+            (stamps == stamp) & alike, "the ranks that share a vocabulary must pass the same rows, targets and options"
+        )
     return parts.unflatten(1, values.shape)
 
 

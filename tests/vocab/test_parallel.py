@@ -123,6 +123,8 @@ def check_ranks_with_different_rows_are_refused(rank, world_size, backend):
         F.linear_entropy(hidden, torch.ones(2, DIM), **options)
     with pytest.raises(ValueError, match="the same rows"):
         F.unembed(hidden, torch.ones(2, DIM), gather=True, **options)
+    with pytest.raises(ValueError, match="the same rows, targets and options"):
+        F.entropy(torch.ones(3, 2), temperature=torch.ones(3) + rank, **options)
 
 
 def check_a_learned_norm_needs_the_reduction(rank, world_size, backend):

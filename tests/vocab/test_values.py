@@ -206,7 +206,8 @@ def test_a_bad_support_is_refused(score, support, cause):
         ({"top_k": 3}, "top_k is 3"),
         ({"temperature": torch.ones(3)}, "an entry for each"),
         ({"temperature": torch.ones((), requires_grad=True)}, "no gradient"),
-        ({"soft_cap": 3}, "valid fields.*softcap"),
+        ({"soft_cap": 3}, "valid options.*mask.*softcap"),
+        ({"norm": "rms"}, "unknown option"),
     ],
 )
 def test_a_bad_option_is_refused(score, options, cause):

@@ -40,6 +40,8 @@ def rotary_config(model_config: Any, layer_type: str | None = None, **fields: An
 
     A model whose layers differ, such as Gemma 3, needs `layer_type`. One of an unknown family needs `interleaved`.
     """
+    if not hasattr(model_config, "get_text_config"):
+        raise TypeError(f"expected a Transformers config, such as model.config, not {type(model_config).__name__}")
     config = model_config.get_text_config()
     family = config.model_type
     rope = _rope_parameters(config, layer_type)
