@@ -38,7 +38,9 @@ def logits_in(output: Any) -> Tensor:
     """The logits among what a model's forward returned."""
     if isinstance(output, Mapping):
         output = output.get("logits")
-    logits = output[0] if isinstance(output, tuple | list) else getattr(output, "logits", output)
+    if isinstance(output, tuple | list):  # Transformers puts losses before the logits
+        output = next((each for each in output if getattr(each, "ndim", None) != 0), None)
+    logits = getattr(output, "logits", output)
     if not isinstance(logits, Tensor):
         raise HeadError("the model must return logits: alone, first in a tuple, or under the name `logits`")
     return logits

@@ -1,7 +1,7 @@
 """A fused head for any model: given labels, its output layer scores them and makes no logits."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
@@ -25,6 +25,7 @@ def fuse_head(
     *,
     loss_fn: LossFunction | None = None,
     probe: Callable[[], Any] | None = None,
+    keep_outputs: bool = False,
     **options: Any,
 ) -> "FusedHead":
     """Make `model(..., labels=labels)` return `TokenScores`, or `loss_fn(hidden, weight, bias, labels)`.
@@ -32,6 +33,9 @@ def fuse_head(
     `name` is a glob pattern for the output layer, by default `model.get_output_embeddings()`. The layer is checked by
     `verified_head`, on a few token ids or by `probe()`, a short forward pass. `options` are those of
     `functional.linear_logprobs`, or keywords for `loss_fn`. Raises `HeadError` if the results could be wrong.
+
+    With `keep_outputs` the call returns a pair: that result, and the model's own outputs, whose logits have no rows.
+    A model that returns a loss of its own, such as a router's, needs it.
     """
     name = find_output_layer(model, name)
     layer = model.get_submodule(name)
@@ -45,7 +49,7 @@ def fuse_head(
         except TypeError as error:
             keywords = "".join(f", {key}={value!r}" for key, value in (measured | options).items())
             raise HeadError(f"this head needs loss_fn(hidden, weight, bias, labels{keywords}): {error}") from None
-    return FusedHead(model, name, config.vocab_size, loss_fn, measured | options)
+    return FusedHead(model, name, config.vocab_size, loss_fn, measured | options, keep_outputs)
 
 
 @dataclass
@@ -69,11 +73,17 @@ class FusedHead:
     MARK = "_ragged_ops_fused"
 
     def __init__(
-        self, model: nn.Module, name: str, vocab_size: int, loss_fn: LossFunction | None, options: dict[str, Any]
+        self,
+        model: nn.Module,
+        name: str,
+        vocab_size: int,
+        loss_fn: LossFunction | None,
+        options: dict[str, Any],
+        keep_outputs: bool,
     ) -> None:
         self._model, self._name, self._layer = model, name, model.get_submodule(name)
         self._vocab_size, self._loss_fn, self._options = vocab_size, loss_fn, options
-        self._verified_shapes = self._shapes()
+        self._keep_outputs, self._verified_shapes = keep_outputs, self._shapes()
         self._call: _Call | None = None
         self._replaced: list[tuple[nn.Module, Any, Any]] = []
         for module, forward in ((model, self._model_forward), (self._layer, self._layer_forward)):
@@ -110,14 +120,22 @@ class FusedHead:
         options = self._options | kwargs.pop("head_options", {})
         call = self._call = _Call(labels if shifted is None else shifted, shifted is not None, options, [])
         try:
-            no_logits = logits_in(forward(*args, **kwargs))
+            outputs = forward(*args, **kwargs)
         finally:
             self._call = None
         if len(call.results) != 1:
             raise HeadError(f"the model's forward called its output layer {len(call.results)} times")
+        if not self._keep_outputs and _holds_a_loss(outputs):
+            raise HeadError(
+                "the model also returns a loss, such as a mixture of experts' aux_loss, that would be dropped: "
+                "pass keep_outputs=True to fuse_head, and add it to your own"
+            )
+        if (no_logits := logits_in(outputs)).numel():
+            raise HeadError("the model did not return what its output layer made as its logits")
         zero = no_logits.sum()
         result = tree_map_only(Tensor, lambda x: x + zero.to(x) if x.requires_grad else x, _opened(call.results[0]))
-        return _Scores(result) if isinstance(call.results[0], TokenScores) else result
+        result = _Scores(result) if isinstance(call.results[0], TokenScores) else result
+        return (result, outputs) if self._keep_outputs else result
 
     def _layer_forward(self, forward: Callable[..., Any], hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         call = self._call
@@ -153,6 +171,12 @@ class FusedHead:
 
 def _opened(result: Any) -> Any:
     return vars(result) if isinstance(result, TokenScores) else result
+
+
+def _holds_a_loss(output: Any) -> bool:
+    """Whether a model's outputs include a single number that could be trained on."""
+    parts = dict(output) if isinstance(output, Mapping) else getattr(output, "__dict__", output)
+    return any(isinstance(x, Tensor) and x.requires_grad and x.numel() == 1 for x in tree_leaves(parts))
 
 
 def _whole(tensor: Any) -> Any:

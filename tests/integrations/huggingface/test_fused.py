@@ -120,6 +120,19 @@ def test_a_result_that_hides_its_tensors_from_sharding_is_refused():
         model(IDS, labels=LABELS)
 
 
+@pytest.mark.parametrize("form", [{}, {"return_dict": False}])
+def test_a_routers_loss_is_never_dropped(form):
+    model = tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    expected = model(IDS, labels=LABELS).loss
+    with fuse_head(model), pytest.raises(HeadError, match="keep_outputs"):
+        model(IDS, labels=LABELS, **form)
+    with fuse_head(model):
+        assert isinstance(model(IDS, labels=LABELS, output_router_logits=False, **form), TokenScores)
+    fuse_head(model, keep_outputs=True)
+    scores, outputs = model(IDS, labels=LABELS, **form)
+    assert_same_training(model, -scores.logprobs.sum() / (LABELS != -100).sum() + 0.5 * outputs[0], expected)
+
+
 def test_state_dict_ties_and_generation_are_unchanged_and_it_can_be_undone():
     model = tiny_model("llama", tie_word_embeddings=True)
     generate = partial(model.generate, IDS, max_new_tokens=4, do_sample=False)
