@@ -46,13 +46,17 @@ class Backbone:
         self._said: set[str] = set()
         try:
             self.head = verified_head(model)
-            self._check_packing()
-            self.packed_length = self._steady_length
         except HeadError as error:
             self.say(f"{error}. Scoring its own logits, one sequence at a time, which is slower.")
-        except Unpackable as error:
-            self._stop_packing(error)
         self.vocab_size = self.head.config.vocab_size if self.head else self._alone(Tokens([1, 1], [1])).shape[1]
+        if self.head:
+            try:
+                self._check_packing()
+                self.packed_length = self._steady_length
+            except Unpackable as error:
+                self._stop_packing(error)
+        if not self.packed_length:
+            self._require_causal()
 
     def say(self, message: str) -> None:
         """Tell the user something, once."""
@@ -112,17 +116,24 @@ class Backbone:
             cause = "makes its own attention mask" if "_Mask" in str(error) else f"fails on a pack ({error!r})"
             raise Unpackable(f"it {cause}") from error
 
+    def _random_ids(self, count: int) -> list[list[int]]:
+        """Short lists of ids, any two of which fit the context."""
+        size = int(max(MIN_SHARED, min(12, self.context_length / 2, self._steady_length / 2)))
+        vocab_size = min(self.vocab_size, getattr(self.model.get_input_embeddings(), "num_embeddings", self.vocab_size))
+        return torch.randint(vocab_size, (count, size), generator=torch.Generator().manual_seed(0)).tolist()
+
+    def _require_causal(self) -> None:
+        """Transformers also loads encoders, such as BERT, as causal LMs. A model that can be packed is not one."""
+        prompt, *endings = self._random_ids(3)
+        if _gap(*(self._alone(Tokens(prompt + ending, range(1, len(prompt) + 1))) for ending in endings)) > 0:
+            raise ValueError("this model is not causal: it sees the tokens that it should predict, so it cannot score")
+
     def _check_packing(self) -> None:
         """Run a stranger and then two completions of one prompt, and compare the completions with their runs alone.
 
         The stranger's embeddings are NaN, so any state that passes between sequences shows, however faint.
         """
-        assert self.head is not None
-        embeddings = self.model.get_input_embeddings()
-        size = int(max(MIN_SHARED, min(12, self.context_length / 2, self._steady_length / 2)))
-        vocab_size = min(self.head.config.vocab_size, getattr(embeddings, "num_embeddings", math.inf))
-        generator = torch.Generator().manual_seed(0)
-        stranger, prompt, *completions = torch.randint(int(vocab_size), (4, size), generator=generator).tolist()
+        stranger, prompt, *completions = self._random_ids(4)
         pack = Pack()
         for member, ids in enumerate([stranger, *(prompt + completion for completion in completions)]):
             pack.add(member, Tokens(ids, range(1, len(ids))))
@@ -130,19 +141,23 @@ class Backbone:
         def poison(_: object, __: object, output: Tensor) -> Tensor:
             return output.index_fill(-2, torch.tensor(pack.paths[0], device=output.device), math.nan)
 
-        with embeddings.register_forward_hook(poison):
+        with self.model.get_input_embeddings().register_forward_hook(poison):
             rows = self._packed(pack)
-        if rows[size - 1 :].isnan().any():
+        if rows[len(stranger) - 1 :].isnan().any():
             raise Unpackable("it carries state from token to token outside its attention")
         self._compare(pack, rows, 2)
 
     def _compare(self, pack: Pack, rows: Tensor, index: int) -> None:
         """Refuse to pack unless one sequence's share of `rows` is what that sequence gives alone."""
         sequence = pack.sequences[index]
-        packed = rows.split([len(each.scored) for each in pack.sequences])[index].float()
-        alone = self._alone(sequence).float()
-        gaps = (packed - alone).norm(dim=1) / alone.norm(dim=1).clamp(min=1e-30)
-        # In half precision single rows are noisy, as when rounding picks another expert.
-        gap, limit = (gaps.max(), 2e-4) if rows.element_size() > 2 else (gaps.mean(), 8 * torch.finfo(rows.dtype).eps)
-        if not gap <= limit:
+        packed = rows.split([len(each.scored) for each in pack.sequences])[index]
+        if gap := _gap(packed, self._alone(sequence)):
             raise Unpackable(f"a sequence of {len(sequence.ids)} tokens differs by {gap:.2%} from its run alone")
+
+
+def _gap(rows: Tensor, expected: Tensor) -> float:
+    """The relative difference between two runs, or 0 if rounding explains it."""
+    gaps = (rows.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp(min=1e-30)
+    # In half precision single rows are noisy, as when rounding picks another expert.
+    gap, limit = (gaps.max(), 2e-4) if rows.element_size() > 2 else (gaps.mean(), 8 * torch.finfo(rows.dtype).eps)
+    return 0 if gap <= limit else gap.item()

@@ -41,7 +41,6 @@ ALONE = {
     "gpt_oss": EXPERTS | WINDOW,
     "llama4_text": EXPERTS | {"attention_chunk_size": 40, "intermediate_size_mlp": 48},
     "roberta": {"is_decoder": True},
-    "bert": {"is_decoder": False},
 }
 
 
@@ -97,6 +96,12 @@ def test_an_adapter_is_applied(target, caplog):
     model = get_peft_model(tiny_model("llama"), LoraConfig(target_modules=[target], init_lora_weights=False))
     assert_scored_as_alone(Scorer(model, temperature=0.7), RECORDS, temperature=0.7)
     assert ["adapter" in note for note in notes(caplog)] == [True] * (target == "lm_head")
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_a_model_that_sees_the_token_that_it_predicts_is_refused(family):
+    with pytest.raises(ValueError, match="not causal"):
+        Scorer(tiny_model(family, is_decoder=False))
 
 
 def test_a_limit_that_the_config_misstates_fails_one_record():
