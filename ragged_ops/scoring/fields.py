@@ -32,6 +32,7 @@ class Fields:
         rivals = (PROMPTS, (*COMPLETIONS, *WHOLES))
         self._unread = {name for group in rivals if self.paths.keys() & group for name in group}
         self._unread |= set(WHOLES if self.paths.keys() & PROMPTS else ())
+        self._unread |= {"prompt"} if "text" in self.paths else set()
         self._cautions: set[str] = set()
 
     @classmethod

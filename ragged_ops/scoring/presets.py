@@ -12,6 +12,7 @@ FIELDS = (
     *COMPLETIONS,
     *WHOLES,
     "tools",
+    "chat_template_kwargs",
     "loss_mask",
     "attention_mask",
     "prompt_mask",
@@ -41,6 +42,7 @@ _OWN = {name: name for name in FIELDS if not name.endswith("length")} | {
     "loss_mask": "loss_mask|completion_mask|completion_attention_mask",
     "prompt_mask": "prompt_mask|prompt_attention_mask",
 }
+_CHAT = {name: name for name in ("tools", "chat_template_kwargs")}
 _CHOICE = "response.body.choices[]"
 _BATCH = Preset(
     ("custom_id", "response"),
@@ -49,6 +51,7 @@ _BATCH = Preset(
         "completion_ids": f"{_CHOICE}.token_ids",
         "prompt": "body.messages|body.prompt|prompt",
         "tools": "body.tools|tools",
+        "chat_template_kwargs": "body.chat_template_kwargs|chat_template_kwargs",
         "completion": f"{_CHOICE}.text|{_CHOICE}.message.content",
         "logprobs": f"{_CHOICE}.logprobs.token_logprobs|{_CHOICE}.logprobs.content.*.logprob",
     },
@@ -65,12 +68,10 @@ PRESETS = {
         {"prompt": "input", "completion": "output"},
         caution="verl saves text without its special tokens, so these scores are not those that the trainer saw",
     ),
-    "verl-generation": Preset(
-        ("prompt", "responses"), {"prompt": "prompt", "tools": "tools", "completion": "responses[]"}
-    ),
+    "verl-generation": Preset(("prompt", "responses"), {"prompt": "prompt", "completion": "responses[]"} | _CHAT),
     "preference": Preset(
         ("chosen", "rejected"),
-        {"prompt": "prompt", "tools": "tools", "completion": "chosen,rejected", "messages": "chosen,rejected"},
+        {"prompt": "prompt", "completion": "chosen,rejected", "messages": "chosen,rejected"} | _CHAT,
     ),
     "nemo-rl": Preset(
         ("token_ids", "token_loss_mask"),

@@ -10,8 +10,8 @@ from reprlib import repr as brief
 from typing import Any
 
 from ragged_ops.scoring.masks import by_position, kept_positions, real_tokens, sequence_breaks
-from ragged_ops.scoring.records import RecordError
-from ragged_ops.scoring.values import count_of, ids_of, joined_turns, list_of, messages_of
+from ragged_ops.scoring.records import Record, RecordError
+from ragged_ops.scoring.values import count_of, ids_of, joined_turns, list_of, messages_of, template_variables
 
 SHAPES = "prompt_ids and completion_ids, token_ids and loss_mask, prompt and completion, messages, or text"
 PREFERENCE = (
@@ -104,49 +104,57 @@ class Encoder:
         return _masked(record, shape, replace(tokens, flags=flags))
 
     def _from_text(self, record: Mapping[str, Any], shape: tuple[str, ...], opening: list[int]) -> Tokens:
-        encode, tools = partial(self._encode, opening=opening), record.get("tools")
+        encode = partial(self._encode, opening=opening)
         if shape == ("text",):
             if not isinstance(record["text"], str):
                 raise RecordError(f"text must be a string, not {brief(record['text'])}")
+            if isinstance(record.get("prompt"), str) and record["prompt"].strip() not in record["text"]:
+                raise RecordError(
+                    "text does not hold the prompt: say --field completion=text to score it after the prompt, "
+                    "or --field text=text to score it alone"
+                )
             ids = encode(record["text"])
             return Tokens(ids, range(max(len(opening), 1), len(ids)))
+        variables = template_variables(record)
         if shape == ("messages",):
-            return self._conversation(messages_of("messages", record["messages"]), 1, tools, encode)
+            return self._conversation(messages_of("messages", record["messages"]), 1, variables, encode)
         prompt, completion = record["prompt"], record[shape[1]]
         if shape[1] == "completion_ids":
-            ids = encode(self._prompt_text(prompt, tools))
+            ids = encode(self._prompt_text(prompt, variables))
             return _completion(ids + ids_of(record, "completion_ids"), len(ids))
         if isinstance(completion, str):
             # The text is encoded whole, as the model would meet it, so a token may span the prompt's end.
-            text = self._prompt_text(prompt, tools)
+            text = self._prompt_text(prompt, variables)
             ids = encode(text + completion)
             return _completion(ids, *_boundary(encode(text), ids))
-        return self._conversation(*joined_turns(prompt, completion), tools, encode)
+        return self._conversation(*joined_turns(prompt, completion), variables, encode)
 
-    def _prompt_text(self, prompt: Any, tools: Any) -> str:
+    def _prompt_text(self, prompt: Any, variables: Record) -> str:
         if isinstance(prompt, str):
             return prompt
         turns = messages_of("prompt", prompt)
         continued = turns[-1]["role"] == "assistant"
-        return self._render(turns, tools, add_generation_prompt=not continued, continue_final_message=continued)
+        return self._render(turns, variables, add_generation_prompt=not continued, continue_final_message=continued)
 
-    def _conversation(self, turns: list[Any], first: int, tools: Any, encode: Callable[[str], list[int]]) -> Tokens:
+    def _conversation(
+        self, turns: list[Any], first: int, variables: Record, encode: Callable[[str], list[int]]
+    ) -> Tokens:
         """Scores what the template writes for each of the assistant's turns, from `turns[first]` on."""
         own = [index for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
         if not own:
             raise RecordError("there is nothing to score: no assistant's turn follows some other turn")
         if len(own) > MAX_TURNS:
             raise RecordError(f"a conversation may have at most {MAX_TURNS} turns of the assistant; give token ids")
-        whole = self._render(turns[: own[-1] + 1], tools)
+        whole = self._render(turns[: own[-1] + 1], variables)
         ids, scored, flags = encode(whole), set[int](), set[str]()
         for index in own:
-            before, end = self._render(turns[:index], tools, add_generation_prompt=True), len(ids)
+            before, end = self._render(turns[:index], variables, add_generation_prompt=True), len(ids)
             if index != own[-1]:
-                through = self._render(turns[: index + 1], tools)
+                through = self._render(turns[: index + 1], variables)
                 if not whole.startswith(through):  # some templates close a whole conversation with an EOS
                     through = through.removesuffix(self.tokenizer.eos_token or "")
                 if not (whole.startswith(before) and whole.startswith(through)):
-                    return _apart(self._conversation(turns[: each + 1], each, tools, encode) for each in own)
+                    return _apart(self._conversation(turns[: each + 1], each, variables, encode) for each in own)
                 end, merged = _boundary(encode(through), ids)
                 flags.update(merged)
             start, merged = _boundary(encode(before), ids)
@@ -165,12 +173,12 @@ class Encoder:
             raise RecordError(f"the text cannot be tokenised: {error}") from error
         return ids if ids[: len(opening)] == opening else opening + ids
 
-    def _render(self, turns: list[Any], tools: Any, **options: bool) -> str:
+    def _render(self, turns: list[Any], variables: Record, **options: bool) -> str:
         self._require_tokenizer()
         if not self.tokenizer.chat_template:
             raise RecordError("this model's tokenizer has no chat template: give text or token ids, not messages")
         try:
-            return str(self.tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options))
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **variables, **options))
         except Exception as error:  # a template is a program, and fails as it likes
             raise RecordError(f"the chat template refused these messages: {error}") from error
 

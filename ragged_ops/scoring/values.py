@@ -5,7 +5,10 @@ from numbers import Integral, Real
 from reprlib import repr as brief
 from typing import Any
 
-from ragged_ops.scoring.records import RecordError
+from ragged_ops.scoring.records import Record, RecordError
+
+NOT_VARIABLES = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "tools", "messages"}
+"""These would change how a template is run, or on what."""
 
 
 def list_of(record: Mapping[str, Any], name: str, kind: str) -> list[Any]:
@@ -50,5 +53,29 @@ def messages_of(name: str, turns: Any) -> list[Any]:
         has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
         if not has_role or not (isinstance(turn.get("content"), str | list) or turn.get("tool_calls")):
             raise RecordError(f"each message in {name} needs a role and text as its content; got {brief(turn)}")
-    # Parquet gives every message every key that any has, and templates ask whether a key is there.
-    return [{key: value for key, value in turn.items() if value is not None or key == "content"} for turn in turns]
+    return [_given(turn) | ({"content": _text_of(turn["content"])} if "content" in turn else {}) for turn in turns]
+
+
+def template_variables(record: Mapping[str, Any]) -> Record:
+    """What a chat template gets besides the messages."""
+    variables = record.get("chat_template_kwargs") or {}
+    if not isinstance(variables, Mapping) or variables.keys() & NOT_VARIABLES:
+        raise RecordError(f"chat_template_kwargs must be an object of the template's variables, not {brief(variables)}")
+    return _given(variables) | {"tools": record.get("tools")}
+
+
+def _given(fields: Mapping[str, Any]) -> Record:
+    """Parquet gives every object every key that any has, and templates ask whether a key is there."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _text_of(content: Any) -> Any:
+    """Given a list of parts, most templates print Python's spelling of it, or nothing."""
+    if not isinstance(content, list):
+        return content
+    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise RecordError(f"only text can be scored, and a message has another kind of part: {brief(content)}")
+    if len(texts) > 1:
+        raise RecordError("a message has several parts, and servers join those differently: give it as one text")
+    return "".join(map(str, texts))

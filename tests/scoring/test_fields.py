@@ -133,6 +133,15 @@ def test_a_field_that_is_asked_for_wins_over_ids_with_the_usual_names():
     assert texts(record, completion="fixed") == ["<s>c(e)"]
 
 
+def test_a_text_beside_a_prompt_is_scored_alone_only_if_it_holds_the_prompt_or_is_asked_for():
+    record = {"prompt": "c", "text": "d"}
+    with pytest.raises(RecordError, match="completion=text"):
+        texts(record)
+    assert texts(record, completion="text") == ["<s>c(d)"]
+    assert texts(record, text="text") == ["<s>(d)"]
+    assert texts(record | {"text": "cd"}) == ["<s>(cd)"]
+
+
 def test_a_preset_leaves_a_record_that_has_better_fields_of_our_own():
     assert texts({"prompt_ids": [C], "completion_ids": [D], "chosen": "e", "rejected": "f"}) == ["c(d)"]
     assert texts({"text": "cd", "meta_info": {"source": "web"}}) == ["<s>(cd)"]

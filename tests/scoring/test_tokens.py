@@ -78,6 +78,9 @@ def test_without_bos_nothing_predicts_the_first_token():
         ({"prompt": 1, "completion": "a"}, "prompt must be text or a list"),
         ({"prompt": ["a"], "completion": "a"}, "needs a role"),
         ({"messages": [USER]}, "assistant"),
+        ({"messages": [USER | {"content": [{"type": "image"}]}, ASSISTANT]}, "only text"),
+        ({"messages": [USER | {"content": [{"text": "a"}, {"text": "b"}]}, ASSISTANT]}, "several parts"),
+        ({"messages": [USER, ASSISTANT], "chat_template_kwargs": {"chat_template": "a"}}, "template's variables"),
         ({"text": ["a"]}, "text must be a string"),
         ({"text": "\ud800"}, "cannot be tokenised"),
         ({"prompt_ids": [1.0], "completion_ids": [2]}, "prompt_ids must hold integers"),
@@ -131,6 +134,17 @@ def test_where_a_template_rewrites_earlier_turns_each_is_scored_as_it_was_writte
     assert tokenizer.convert_ids_to_tokens(output["scores"]["token_ids"]) == [*"hmyo", "</s>"] * 2
     assert output["scores"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
     assert output["scores"]["turns_scored_apart"]
+
+
+def test_a_text_part_is_its_text():
+    parted = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in (USER, ASSISTANT)]
+    assert encode({"messages": parted}) == ("<s>[u]hi</s>[a]", ["y", "o", "</s>"], ())
+
+
+def test_the_template_gets_the_records_variables():
+    record, chat = {"prompt": [USER], "completion": "d"}, CHAT + "{{ 'no' if thinking is false }}"
+    assert encode(record, chat=chat)[0].endswith("[a]")
+    assert encode(record | {"chat_template_kwargs": {"thinking": False}}, chat=chat)[0].endswith("[a]no")
 
 
 def test_a_null_key_is_absent_for_the_template():
