@@ -73,7 +73,7 @@ CALLS = {
     "fused": lambda rows: fused(*head(rows)),
     "fused, every option": lambda rows: fused(*head(rows), outputs=(*OUTPUTS, "rank"), bias=empty(VOCAB), **rich(rows)),
     "fused, softcap and rank": lambda rows: fused(
-        *head(rows), outputs=("entropy", "argmax", "rank"), bias=empty(VOCAB), **rich(rows) | {"mask": None}
+        *head(rows), outputs=("entropy", "argmax", "rank"), bias=empty(VOCAB), softcap=30.0
     ),
     "fused, after a norm": lambda rows: fused(empty(rows, DIM, dtype=torch.float32), empty(VOCAB, DIM)),
     "fused, float32": lambda rows: fused(*head(rows, torch.float32)),

@@ -26,6 +26,8 @@ class Plan(NamedTuple):
     depth: int = 0
     warps: int = 4
     stages: int = 1
+    registers: int | None = None
+    """On CUDA. Without a stated limit, ptxas may spill a little to fit a second program."""
 
 
 class Block(NamedTuple):
@@ -45,7 +47,7 @@ class Plans(NamedTuple):
     """16 bits, with little in the epilogue."""
     rich: Plan
     crowded: Plan
-    """With a second block in registers: the other side of KL, a mask, or the terms of the moments."""
+    """With a second block in registers: the other side of KL, a mask, or the terms of moments or of a softcap."""
     mixed: Plan
     """Wider hidden states against a bfloat16 weight, as after a norm."""
     general: Plan
@@ -55,7 +57,7 @@ class Plans(NamedTuple):
 HOPPER = Plans(
     lean=Plan(128, 256, 64, warps=8, stages=4),
     rich=Plan(128, 128, 64, warps=8, stages=4),
-    crowded=Plan(128, 64, 64, warps=8, stages=4),
+    crowded=Plan(128, 64, 64, warps=8, stages=4, registers=255),
     mixed=Plan(64, 128, 64, warps=4, stages=3),
     general=Plan(64, 64, 32, warps=4, stages=3),
 )
@@ -115,7 +117,9 @@ def plan_for(sides: Sequence[Logits], lean: bool = False, crowded: bool = False)
     if not all(weight.itemsize == 2 and _is_aligned(weight) for _, weight in heads):
         plan = chip.general
     elif all(hidden.dtype == weight.dtype for hidden, weight in heads):
-        plan = chip.crowded if crowded or paired or side.mask else chip.lean if lean and not rich else chip.rich
+        # Backward must round each logit as forward did, so rounding takes the one block that suits every kernel.
+        crowded = crowded or paired or side.mask is not None or side.rounding is not None
+        plan = chip.crowded if crowded else chip.lean if lean and not rich else chip.rich
     else:
         plan = chip.mixed if not paired and heads[0][1].dtype == torch.bfloat16 else chip.general
     return plan._replace(columns=streaming_plan(max(side.width, 16), plan.columns).columns)
@@ -141,6 +145,7 @@ def launch(kernel: Any, plan: Plan, device: torch.device, count: int, width: int
             num_warps=plan.warps,
             num_stages=plan.stages,
             enable_fp_fusion=False,
+            **({"maxnreg": plan.registers} if plan.registers else {}),
         )
 
 

@@ -157,5 +157,5 @@ def gradient(state: Stats, upstream: Tensor, logits: Logits, out: Rows) -> None:
         best = state.lists(state.data)[2].long()
         ids = best if ids is None else torch.cat([ids, best], 1)
     arguments = (describe(logits), _query(state, ids, logits.start), upstream.contiguous(), matrix(out))
-    plan = plan_for([logits], crowded=state.moments)
+    plan = plan_for([logits], crowded=state.moments or logits.softcap is not None)
     launch(stats_gradient, plan, upstream.device, len(upstream), logits.width, *arguments)
