@@ -82,6 +82,14 @@ def test_a_header_is_known_by_the_columns_that_are_asked_for(read):
     assert read("a.csv", "Title\nQ;A\nx, y;z\n", columns=["q", "a"])[0].record == {"Q": "x, y", "A": "z"}
 
 
+def test_a_row_that_holds_a_fields_name_is_not_the_header(read):
+    rows = read("a.csv", "id,text,kind\n1,hello,x\n2,input,output\n3,more,z\n")
+    assert [entry.record["text"] for entry in rows] == ["hello", "input", "more"]
+    with pytest.raises(ValueError, match="no header names a field"):
+        read("a.csv", "question,answer\nA PNG holds?,image\nA TXT holds?,text\nThe sky?,blue\n")
+    assert len(read("a.csv", "Run 3, final\nprompt,completion\na,b\n")) == 1
+
+
 @pytest.mark.parametrize("content", [" prompt , completion \na, b", "prompt, completion\na, b\nc,d"])
 def test_spaces_in_the_header_alone_leave_a_cells_own(read, content):
     assert list(read("a.csv", content)[0].record.values()) == ["a", " b"]

@@ -64,13 +64,15 @@ def _lines(file: TextIO) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tuple[int, str]:
-    """The first line, and its delimiter, that names the most columns. A line inside a quoted cell is not one."""
+    """The first line, and its delimiter, that names the most columns. A line inside a cell or a table is not one."""
     known, named = set(map(plain_name, columns)), {(0, usual): 0}
     for index, line in enumerate(lines):
         for delimiter in usual + DELIMITERS:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                named[index, delimiter] = len(known & set(map(plain_name, cells)))
+            cells, above = _cells(line, delimiter), _cells(lines[index - 1] if index else "", delimiter)
+            count = len(known & set(map(plain_name, cells)))
+            # A row may hold a word such as "text". Taken for the header, it would hide the rows above it.
+            is_row = count < len(cells) == len(above) and all(cell.strip() for cell in above)
+            named[index, delimiter] = 0 if is_row else count
         best = max(named, key=named.__getitem__)
         if named[best] and not _is_whole_row(line, best[1]):
             break
@@ -78,9 +80,15 @@ def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tupl
         first = brief(next(line.strip() for line in lines if line.strip()))
         raise ValueError(
             f"no header names a field such as prompt, completion or text; the file starts with {first}. "
-            "Name its columns with --field prompt=COLUMN --field completion=COLUMN"
+            "Name its columns with --field prompt=COLUMN --field completion=COLUMN, or put a blank line after a title"
         )
     return best
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return []
 
 
 def _is_whole_row(line: str, delimiter: str) -> bool:
