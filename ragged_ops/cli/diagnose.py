@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ragged_ops.cli.console import AsJson, print_json, print_table, stderr, stdout
-from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset
-from ragged_ops.cli.score import _load_scorer, _option
+from ragged_ops.cli.loading import load_scorer
+from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset, option
 from ragged_ops.scoring.records import Record, strict_json
 from ragged_ops.scoring.texts import printable
 
@@ -19,16 +19,16 @@ REORDER_WINDOW = 64
 
 def diagnose(
     file: InputFile,
-    model: Annotated[str, _option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
+    model: Annotated[str, option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
     as_json: AsJson = False,
     format: Format = None,
     preset: Preset = None,
     field: FieldPaths = None,
     temperature: Annotated[float, typer.Option(help="The temperature at which your trainer scores.")] = 1.0,
     dtype: Annotated[str, typer.Option(help="The model's. Half precision hides small causes.")] = "float32",
-    device: Annotated[str | None, _option(help="Such as cuda:1. Default: cpu.")] = None,
-    revision: Annotated[str | None, _option(help="The model's branch, tag or commit.")] = None,
-    trust_remote_code: Annotated[bool, _option("--trust-remote-code", help="Run the model's own code.")] = False,
+    device: Annotated[str | None, option(help="Such as cuda:1. Default: cpu.")] = None,
+    revision: Annotated[str | None, option(help="The model's branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[bool, option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Say why a sampler's log-probs differ from the model's. Exits with 1 if a record could not be compared."""
     from ragged_ops.scoring.fields import Fields
@@ -42,7 +42,7 @@ def diagnose(
     if first is None:
         raise ValueError(f"{file} holds no records")
     options = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}
-    scorer = _load_scorer(model, options | {"temperature": temperature, "reorder_window": REORDER_WINDOW})
+    scorer = load_scorer(model, options | {"temperature": temperature, "reorder_window": REORDER_WINDOW})
 
     from ragged_ops.scoring.mismatch.report import compare
 

@@ -1,7 +1,7 @@
 """The arguments of every command that reads records."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,3 +22,7 @@ FieldPaths = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=PATH", help="Where a field is, such as completion=a.b.", show_default=False),
 ]
+
+
+def option(*names: str, help: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, show_default=False, **settings)

@@ -1,6 +1,5 @@
 """The command that scores a file of generations."""
 
-import logging
 import math
 import time
 from pathlib import Path
@@ -9,36 +8,33 @@ from typing import Annotated, Any
 import typer
 
 from ragged_ops.cli.console import stderr, stdout
-from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset
+from ragged_ops.cli.loading import load_scorer
+from ragged_ops.cli.options import FieldPaths, Format, InputFile, Preset, option
 from ragged_ops.scoring.records import Record, scores_of
 
 ERRORS_SHOWN = 5
 
 
-def _option(*names: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=help, show_default=False, **settings)
-
-
 def score(
     file: InputFile,
-    model: Annotated[str, _option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
-    output: Annotated[Path | None, _option("--output", "-o", help="A .jsonl or .parquet file. Default: print.")] = None,
-    overwrite: Annotated[bool, _option("--overwrite", help="Replace the output if it exists.")] = False,
-    resume: Annotated[bool, _option("--resume", help="Go on with the output of a job that was stopped.")] = False,
+    model: Annotated[str, option("--model", "-m", help="A Transformers causal LM: its name, or a directory.")],
+    output: Annotated[Path | None, option("--output", "-o", help="A .jsonl or .parquet file. Default: print.")] = None,
+    overwrite: Annotated[bool, option("--overwrite", help="Replace the output if it exists.")] = False,
+    resume: Annotated[bool, option("--resume", help="Go on with the output of a job that was stopped.")] = False,
     format: Format = None,
     preset: Preset = None,
     field: FieldPaths = None,
-    config: Annotated[Path | None, _option(help="A config file; its logprob and attention sections apply.")] = None,
-    backend: Annotated[str | None, _option(help="The log-prob backend. Default: the best that fits.")] = None,
-    temperature: Annotated[float | None, _option(help="Divides the logits. Default: 1.")] = None,
-    dtype: Annotated[str | None, _option(help="The model's. Default: float32 on a CPU, else as saved.")] = None,
-    device: Annotated[str | None, _option(help="Such as cuda:1. Default: cpu.")] = None,
-    max_batch_tokens: Annotated[int | None, _option(help="Tokens in one forward pass.", min=1)] = None,
+    config: Annotated[Path | None, option(help="A config file; its logprob and attention sections apply.")] = None,
+    backend: Annotated[str | None, option(help="The log-prob backend. Default: the best that fits.")] = None,
+    temperature: Annotated[float | None, option(help="Divides the logits. Default: 1.")] = None,
+    dtype: Annotated[str | None, option(help="The model's. Default: float32 on a CPU, else as saved.")] = None,
+    device: Annotated[str | None, option(help="Such as cuda:1. Default: cpu.")] = None,
+    max_batch_tokens: Annotated[int | None, option(help="Tokens in one forward pass.", min=1)] = None,
     reorder_window: Annotated[int, typer.Option(help="Records read ahead to find shared prompts.", min=1)] = 1024,
-    max_length: Annotated[int | None, _option(help="A context shorter than the model's own.", min=2)] = None,
-    sliding_windows: Annotated[bool, _option("--sliding-windows", help="Score longer records in windows.")] = False,
-    revision: Annotated[str | None, _option(help="The model's branch, tag or commit.")] = None,
-    trust_remote_code: Annotated[bool, _option("--trust-remote-code", help="Run the model's own code.")] = False,
+    max_length: Annotated[int | None, option(help="A context shorter than the model's own.", min=2)] = None,
+    sliding_windows: Annotated[bool, option("--sliding-windows", help="Score longer records in windows.")] = False,
+    revision: Annotated[str | None, option(help="The model's branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[bool, option("--trust-remote-code", help="Run the model's own code.")] = False,
 ) -> None:
     """Add log-probs and entropies to each record. Exits with 1 if a record could not be scored."""
     from ragged_ops.scoring import job, ranks
@@ -54,7 +50,7 @@ def score(
         "backend": backend,
         "temperature": temperature,
         "dtype": dtype,
-        "device": ranks.own_device(device),
+        "device": device,
         "max_batch_tokens": max_batch_tokens,
         "reorder_window": reorder_window,
         "max_length": max_length,
@@ -63,7 +59,7 @@ def score(
         "trust_remote_code": trust_remote_code,
     }
     if ranks.world()[0]:
-        return ranks.serve(_load_scorer(model, options, quiet=True))
+        return ranks.serve(load_scorer(model, options, quiet=True))
 
     # All that can be refused without the model is refused before the wait for it.
     target = choose_output(output, file, format, overwrite, resume)
@@ -72,7 +68,7 @@ def score(
     source = job.describe_input(None if is_stream else file)
     settings = {"preset": preset, "fields": fields.paths, "max_length": max_length, "sliding_windows": sliding_windows}
     target.check({"input": source, "options": settings})
-    scorer = _load_scorer(model, options)
+    scorer = load_scorer(model, options)
 
     def describe_job() -> Record:
         return {
@@ -94,22 +90,6 @@ def score(
     stderr.print(summary.report(scorer.backend, ranks.world()[1]), soft_wrap=True)
     if summary.failed:
         raise typer.Exit(1)
-
-
-def _load_scorer(model: str, options: dict[str, Any], quiet: bool = False) -> Any:
-    """`quiet` is for the ranks that would only repeat what the first one says."""
-    from ragged_ops.scoring import Scorer
-
-    if quiet or not stderr.is_terminal:
-        from transformers.utils.logging import disable_progress_bar
-
-        disable_progress_bar()
-    logger = logging.getLogger("ragged_ops.scoring")
-    logger.disabled = quiet
-    try:
-        return Scorer.from_pretrained(model, **options)
-    finally:
-        logger.disabled = False
 
 
 def _progress(to_terminal: bool) -> Any:

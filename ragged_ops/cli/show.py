@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from ragged_ops.cli.console import stderr, stdout
-from ragged_ops.cli.options import Format
-from ragged_ops.cli.score import _option
+from ragged_ops.cli.options import Format, option
 
 
 class Measure(str, Enum):
@@ -21,24 +20,20 @@ class Measure(str, Enum):
 def show(
     scores: Annotated[Path, typer.Argument(help="What `score` wrote; - is standard input.", show_default=False)],
     by: Annotated[Measure, typer.Option(help="What a token's colour stands for.")] = Measure.logprob,
-    limit: Annotated[
-        int | None, _option(help="Draw only this many completions. The summary covers all.", min=0)
-    ] = None,
-    html: Annotated[
-        Path | None, _option(help="Write one self-contained page here, and print only the summary.")
-    ] = None,
-    overwrite: Annotated[bool, _option("--overwrite", help="Replace the page if it exists.")] = False,
+    limit: Annotated[int | None, option(help="Draw only this many completions. The summary covers all.", min=0)] = None,
+    html: Annotated[Path | None, option(help="Write one self-contained page here, and print only the summary.")] = None,
+    overwrite: Annotated[bool, option("--overwrite", help="Replace the page if it exists.")] = False,
     format: Format = None,
 ) -> None:
     """Print each completion with its tokens coloured by log-prob or entropy, and a summary."""
     from ragged_ops.scoring.files import STANDARD_INPUT, read_records
-    from ragged_ops.scoring.output import _refuse_the_input
+    from ragged_ops.scoring.output import refuse_the_input
     from ragged_ops.scoring.texts import printable
     from ragged_ops.scoring.view import page, terminal
     from ragged_ops.scoring.view.completions import Summary
 
     if html:
-        _refuse_the_input(html, scores)
+        refuse_the_input(html, scores)
         if html.is_file() and not overwrite:
             raise ValueError(f"{html} already exists; pass --overwrite to replace it")
     summary, kept = Summary(), []

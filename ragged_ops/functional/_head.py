@@ -15,7 +15,7 @@ from ragged_ops.vocab.parallel import VocabShard
 from ragged_ops.vocab.scores import TokenScores
 
 _SHARED = ("temperature", "logit_scale", "softcap", "logits_dtype", "mask", "shard", "backend", "batch_invariant")
-_OPTIONS: dict[type[OpConfig], tuple[str, ...]] = {
+OPTIONS: dict[type[OpConfig], tuple[str, ...]] = {
     LogProbConfig: (*_SHARED, "support", "outputs", "top_k", "score_ids", "ignore_index"),
     EntropyConfig: (*_SHARED, "support"),
     KLConfig: (*_SHARED, "support", "temperature_q", "logit_scale_q", "softcap_q"),
@@ -26,8 +26,8 @@ _OPTIONS: dict[type[OpConfig], tuple[str, ...]] = {
 def check_options(config_class: type[OpConfig], options: dict[str, Any]) -> None:
     """Refuse a keyword that this op's functions do not take."""
     for name in options:
-        if name not in _OPTIONS[config_class]:
-            raise ValueError(f"unknown option {name!r}; valid options: {', '.join(sorted(_OPTIONS[config_class]))}")
+        if name not in OPTIONS[config_class]:
+            raise ValueError(f"unknown option {name!r}; valid options: {', '.join(sorted(OPTIONS[config_class]))}")
 
 
 def _module(

@@ -28,12 +28,6 @@ def save_job(output: Path, job: Record) -> None:
     job_file(output).write_text(json.dumps({"version": VERSION} | job, indent=2) + "\n")
 
 
-def model_name(output: Path) -> str | None:
-    """The model that scored a file, if its job file is still beside it."""
-    name = (load_job(output) or {}).get("model_name")
-    return name if isinstance(name, str) else None
-
-
 def changes(saved: Record, job: Record) -> list[str]:
     """How the sections that `job` has differ from those of the saved job. A model's name is only a label."""
     if saved.get("version") != VERSION:

@@ -35,7 +35,7 @@ def choose_output(
         return FileOutput(path, source, format, overwrite, resume)
     if resume:
         raise ValueError("--resume needs a file to go on with: name it with --output")
-    _refuse_the_input(path or 1, source)
+    refuse_the_input(path or 1, source)
     return StreamOutput(path)
 
 
@@ -69,7 +69,7 @@ class FileOutput:
         if self._is_parquet:
             import ragged_ops.scoring.formats.parquet  # noqa: F401  (to fail now, if pyarrow is missing)
         for each in (path, self._journal, job_file(path), *([self._draft] if self._is_parquet else [])):
-            _refuse_the_input(each, source)
+            refuse_the_input(each, source)
         for each in (path, self._journal):
             if each.exists() and not (overwrite or resume):
                 raise ValueError(f"{each} already exists; pass --resume to go on with it, or --overwrite to replace it")
@@ -158,7 +158,7 @@ class FileOutput:
 _RESUME = ". What was scored is kept: put that right, then run the same command with --resume"
 
 
-def _refuse_the_input(output: Path | int, source: Path) -> None:
+def refuse_the_input(output: Path | int, source: Path) -> None:
     with suppress(OSError):
         written, read = os.stat(output), os.stat(0 if source == STANDARD_INPUT else source)
         if stat.S_ISREG(written.st_mode) and os.path.samestat(written, read):

@@ -108,7 +108,7 @@ def gather_agreeing(
         require(
             (stamps == stamp) & alike, "the ranks that share a vocabulary must pass the same rows, targets and options"
         )
-    return parts.unflatten(1, values.shape)
+    return parts.view(len(shard.sizes), *values.shape)
 
 
 def all_reduce(shard: VocabShard, tensors: list[Tensor]) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ragged_ops import functional as F
+from ragged_ops.configs import LogProbConfig
+from ragged_ops.functional._head import OPTIONS, check_options
 from ragged_ops.integrations._autocast import as_matmul_input
 from ragged_ops.integrations.huggingface._output_layer import find_output_layer, logits_in, measured_config
 from ragged_ops.integrations.huggingface.head import HeadError
@@ -43,7 +45,9 @@ def fuse_head(
         raise HeadError("this model's head is already fused: undo that first")
     config = measured_config(model, layer, probe)
     measured = config.model_dump(include={"logit_scale", "softcap"}, exclude_defaults=True)
-    if loss_fn is not None:
+    if loss_fn is None:
+        check_options(LogProbConfig, options)
+    else:
         try:
             inspect.signature(loss_fn).bind("hidden", "weight", "bias", "labels", **measured | options)
         except TypeError as error:
@@ -113,11 +117,20 @@ class FusedHead:
 
     def _model_forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not self._replaced or (kwargs.get("labels") is None and kwargs.get("shift_labels") is None):
+            if "head_options" in kwargs:
+                raise HeadError("head_options apply only to a fused head, in a call with labels")
             return forward(*args, **kwargs)
+        # Transformers' models swallow any keyword.
+        if strays := sorted(kwargs.keys() & set(OPTIONS[LogProbConfig]) - inspect.signature(forward).parameters.keys()):
+            raise HeadError(f"{strays[0]} is an option of the head: pass head_options={{{strays[0]!r}: ...}}")
         if self._model.get_submodule(self._name) is not self._layer or self._shapes() != self._verified_shapes:
             raise HeadError(f"{self._name} was resized, replaced or given an adapter after it was fused")
         labels, shifted = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
         options = self._options | kwargs.pop("head_options", {})
+        if self._loss_fn and shifted is not None:
+            options["shifted"] = True
+        if self._loss_fn and kwargs.get("num_items_in_batch") is not None:
+            options["num_items_in_batch"] = kwargs["num_items_in_batch"]
         call = self._call = _Call(labels if shifted is None else shifted, shifted is not None, options, [])
         try:
             outputs = forward(*args, **kwargs)

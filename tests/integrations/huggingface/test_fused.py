@@ -240,3 +240,22 @@ def test_a_failed_call_leaves_the_model_usable():
     with pytest.raises(ValueError, match=r"labels must have shape \[2, 6\]"):
         model(IDS, labels=LABELS[:, 1:])
     assert torch.equal(model(IDS), logits)
+
+
+@pytest.mark.parametrize("call", [{"shift_labels": LABELS}, {"labels": LABELS, "num_items_in_batch": 9}])
+def test_a_loss_fn_that_cannot_hear_how_the_loss_changes_raises(call):
+    model = tiny_model("llama")
+    fuse_head(model, loss_fn=lambda hidden, weight, bias, labels: hidden.sum())
+    with pytest.raises(TypeError, match="unexpected keyword argument"):
+        model(IDS, **call)
+
+
+def test_misplaced_options_are_refused():
+    model = tiny_model("llama")
+    with pytest.raises(ValueError, match="unknown option 'temprature'"):
+        fuse_head(model, temprature=0.5)
+    fuse_head(model)
+    with pytest.raises(HeadError, match="pass head_options"):
+        model(IDS, labels=LABELS, temperature=0.5)
+    with pytest.raises(HeadError, match="in a call with labels"):
+        model(IDS, head_options={"temperature": 0.5})
