@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ragged_ops.cli.console import stderr, stdout
-from ragged_ops.cli.options import Format, option
+from ragged_ops.cli.options import option
 
 
 class Measure(str, Enum):
@@ -23,7 +23,7 @@ def show(
     limit: Annotated[int | None, option(help="Draw only this many completions. The summary covers all.", min=0)] = None,
     html: Annotated[Path | None, option(help="Write one self-contained page here, and print only the summary.")] = None,
     overwrite: Annotated[bool, option("--overwrite", help="Replace the page if it exists.")] = False,
-    format: Format = None,
+    format: Annotated[str | None, option(help="jsonl or parquet. Default: by the name.")] = None,
 ) -> None:
     """Print each completion with its tokens coloured by log-prob or entropy, and a summary."""
     from ragged_ops.scoring.files import STANDARD_INPUT, read_records

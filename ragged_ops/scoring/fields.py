@@ -14,6 +14,7 @@ from ragged_ops.scoring.records import Cell, Entry, Record, RecordError
 from ragged_ops.scoring.tokens import PREFERENCE, SHAPES, shape_of
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_LIKE_A_PROMPT = ("system", "prompt", "question", "instruction", "query", "context")
 
 
 class Fields:
@@ -83,9 +84,10 @@ class Fields:
                 raise RecordError(f"its fields disagree on the number of completions: {counts}")
         except RecordError as error:
             return [Entry(entry.place, {}, error)], False
-        if preset.caution and preset.caution not in self._cautions:
-            self._cautions.add(preset.caution)
-            logging.getLogger("ragged_ops.scoring").warning("%s.", preset.caution)
+        for caution in (preset.caution, None if self.paths else _unused_prompt(entry.record, values)):
+            if caution and caution not in self._cautions:
+                self._cautions.add(caution)
+                logging.getLogger("ragged_ops.scoring").warning("%s.", caution)
         parts, count = [], max(counts.values(), default=1)
         for index in range(count):
             own = _typed({name: value[index] if name in counts else value for name, value in values.items()})
@@ -125,12 +127,29 @@ def _typed(values: Record) -> Record:
     return typed
 
 
+def _unused_prompt(record: Mapping[str, Any], values: Record) -> str | None:
+    """A word about a field that looks like a prompt, but has no part in what is scored."""
+    shape = shape_of(values) or ()
+    is_chat = shape == ("messages",) or ("prompt" in shape and isinstance(values["prompt"], list))
+    for name in _LIKE_A_PROMPT if shape == ("text",) else ("system",) if is_chat else ():
+        if isinstance(record.get(name), str) and record[name].strip():
+            if shape == ("text",):
+                return f"text is scored whole, and {name} is not read: --field names a prompt and a completion"
+            return "system is not read: a system prompt counts only as the first of the messages"
+    return None
+
+
 def _found(record: Mapping[str, Any]) -> str:
-    names = [brief(name) for name, value in record.items() if value is not None]
+    names = [brief(name) + (" (null)" if value is None else "") for name, value in record.items()]
     return f"found {', '.join(names[:20])}" if names else "found no values"
 
 
 def _no_shape(record: Mapping[str, Any], own: Record, paths: Mapping[str, str], preset: Preset) -> str:
+    if "token_ids" in own:
+        return (
+            f"nothing says which of {paths['token_ids']} to score; {_found(record)}. "
+            "Name a field with --field loss_mask=PATH or --field prompt_length=PATH"
+        )
     if preset is DEFAULT:
         return f"expected {SHAPES}; {_found(record)}. Name other fields with --field or --preset"
     lacking = [group for group in (PROMPTS, COMPLETIONS, (*WHOLES, "loss_mask")) if not own.keys() >= {*group}]

@@ -33,6 +33,8 @@ def changes(saved: Record, job: Record) -> list[str]:
     if saved.get("version") != VERSION:
         return [f"its job file has version {saved.get('version')}, and this ragged_ops resumes version {VERSION}"]
     found = []
+    if "input" in job and (job["input"]["content"] is None) != (saved.get("input") == {"content": None}):
+        return [f"it was started from a {'stream' if job['input']['content'] else 'file'}: give its input that way"]
     for section, facts in json.loads(json.dumps(job)).items():
         before = saved[section] if isinstance(saved.get(section), dict) else {}
         for name, value in facts.items() if isinstance(facts, dict) else ():

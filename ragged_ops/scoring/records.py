@@ -49,21 +49,19 @@ class Entry:
         return cls(place, {"input": kept}, RecordError(cause))
 
     def scored(self, scores: Record | list[Record | None] | None, error: str | None = None) -> Record:
-        return self._with(scores=scores, **({"error": error} if error else {}))
-
-    def failed(self, error: RecordError) -> Record:
-        return self.scored(None, f"{self.place}: {error}")
-
-    def _with(self, **fields: Any) -> Record:
         """A copy of the record with these fields. A value that one would replace is kept, as `input_<name>`."""
         record = dict(self.record)
-        for name in fields:
+        failed_before = "scores" in record and None in scores_of(record)  # then its error was ours, and is out of date
+        for name in ("scores", "error") if error or failed_before else ("scores",):
             if record.get(name) is not None:
                 spare = name
                 while spare in record:
                     spare = f"input_{spare}"
-                record[spare] = record[name]
-        return record | fields
+                record[spare] = record.pop(name)
+        return record | {"scores": scores} | ({"error": error} if error else {})
+
+    def failed(self, error: RecordError) -> Record:
+        return self.scored(None, f"{self.place}: {error}")
 
 
 def entries_of(records: Iterable[Any]) -> Iterator[Entry]:

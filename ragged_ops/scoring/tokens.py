@@ -117,7 +117,9 @@ class Encoder:
             return Tokens(ids, range(max(len(opening), 1), len(ids)))
         variables = template_variables(record)
         if shape == ("messages",):
-            return self._conversation(messages_of("messages", record["messages"]), 1, variables, encode)
+            turns = messages_of("messages", record["messages"])
+            _refuse_a_further_completion(record, turns)
+            return self._conversation(turns, 1, variables, encode)
         prompt, completion = record["prompt"], record[shape[1]]
         if shape[1] == "completion_ids":
             ids = encode(self._prompt_text(prompt, variables))
@@ -146,6 +148,10 @@ class Encoder:
         if len(own) > MAX_TURNS:
             raise RecordError(f"a conversation may have at most {MAX_TURNS} turns of the assistant; give token ids")
         whole = self._render(turns[: own[-1] + 1], variables)
+        if any(turns[index].get("tool_calls") for index in own):
+            without = [{key: turn[key] for key in turn if key != "tool_calls"} for turn in turns[: own[-1] + 1]]
+            if self._render(without, variables) == whole:
+                raise RecordError("this model's chat template leaves out tool_calls, so they cannot be scored")
         ids, scored, flags = encode(whole), set[int](), set[str]()
         for index in own:
             before, end = self._render(turns[:index], variables, add_generation_prompt=True), len(ids)
@@ -192,6 +198,17 @@ def _opening_tokens(tokenizer: Any) -> list[int]:
     encoding = tokenizer("a", return_special_tokens_mask=True)
     added = encoding["special_tokens_mask"]
     return list(encoding["input_ids"][: common_prefix(added, [1] * len(added))])
+
+
+def _refuse_a_further_completion(record: Mapping[str, Any], turns: list[Any]) -> None:
+    """Unless it only repeats the conversation's end, it is what was meant to be scored."""
+    completion = record.get("completion")
+    ending = record["messages"][-len(completion) :] if isinstance(completion, list) else turns[-1]["content"]
+    if record.get("completion_ids") is not None or (completion and completion != ending):
+        raise RecordError(
+            "there is a completion beside messages: say --field prompt=messages to score it after them, "
+            "or --field messages=messages to score their own turns"
+        )
 
 
 def _completion(ids: list[int], start: int, flags: tuple[str, ...] = ()) -> Tokens:

@@ -9,6 +9,8 @@ from ragged_ops.scoring.records import Record, RecordError
 
 NOT_VARIABLES = {"chat_template", "add_generation_prompt", "continue_final_message", "tokenize", "tools", "messages"}
 """These would change how a template is run, or on what."""
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation", "environment")
+"""A template prints any role, so a turn of "gpt" or "Assistant" would pass for context and go unscored."""
 
 
 def list_of(record: Mapping[str, Any], name: str, kind: str) -> list[Any]:
@@ -35,6 +37,8 @@ def count_of(record: Mapping[str, Any], name: str) -> int | None:
 
 def joined_turns(prompt: Any, completion: Any) -> tuple[list[Any], int]:
     """The conversation, and the prompt's share of it. Preference sets often repeat the prompt in each completion."""
+    if completion and isinstance(completion, list) and all(isinstance(each, str) for each in completion):
+        raise RecordError("completion is a list of texts: to score each, say --field 'completion=completion[]'")
     if isinstance(prompt, str):
         turns = messages_of("completion", completion) if isinstance(completion, list) else []
         for index, turn in enumerate(turns):
@@ -53,7 +57,9 @@ def messages_of(name: str, turns: Any) -> list[Any]:
         has_role = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
         if not has_role or not (isinstance(turn.get("content"), str | list) or turn.get("tool_calls")):
             raise RecordError(f"each message in {name} needs a role and text as its content; got {brief(turn)}")
-    return [_given(turn) | ({"content": _text_of(turn["content"])} if "content" in turn else {}) for turn in turns]
+        if turn["role"] not in ROLES:
+            raise RecordError(f"{name} has the role {brief(turn['role'])}; valid roles: {', '.join(ROLES)}")
+    return [_given(turn) | {"content": _text_of(turn.get("content") or "")} for turn in turns]
 
 
 def template_variables(record: Mapping[str, Any]) -> Record:

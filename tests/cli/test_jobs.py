@@ -191,8 +191,14 @@ def test_a_stream_resumes_if_it_starts_with_the_same_records(score):
     score(output="whole.jsonl")
     score(file="-", stdin=LINES.rsplit("\n", 4)[0])
     assert "is not the input's record 1" in score("--resume", file="-", stdin=LINES.replace("0", "1")).stderr
+    assert "was started from a stream" in score("--resume").stderr
+    assert "was started from a file" in score("--resume", file="-", stdin=LINES, output="whole.jsonl").stderr
     score("--resume", file="-", stdin=LINES)
     assert_same_records("out.jsonl", "whole.jsonl")
+
+
+def test_a_table_on_standard_input_is_told_to_name_its_format(score):
+    assert "--format csv" in score(file="-", stdin="prompt,completion\nc,d\n").stderr
 
 
 def test_no_file_of_the_job_may_be_the_input(score):

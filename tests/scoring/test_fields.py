@@ -142,6 +142,24 @@ def test_a_text_beside_a_prompt_is_scored_alone_only_if_it_holds_the_prompt_or_i
     assert texts(record | {"text": "cd"}) == ["<s>(cd)"]
 
 
+@pytest.mark.parametrize(
+    ("record", "paths", "warnings"),
+    [
+        ({"question": "c", "text": "d"}, {}, ["question is not read"]),
+        ({"prompt": "c", "text": "cd"}, {}, ["text is scored whole"]),
+        ({"system": "c", "messages": [USER, NO]}, {}, ["system is not read"]),
+        ({"system": "c", "prompt": [USER], "completion": "d"}, {}, ["system is not read"]),
+        ({"question": "c", "text": "d"}, {"text": "text"}, []),
+        ({"system": "baseline", "question": "c", "prompt": "c", "completion": "d"}, {}, []),
+    ],
+)
+def test_one_warning_names_a_likely_prompt_that_is_not_read(record, paths, warnings, caplog):
+    fields = Fields(None, paths)
+    for place in ("line 1", "line 2"):
+        fields.entries(Entry(place, record))
+    assert [part in message for part, message in zip(warnings, caplog.messages, strict=True)] == [True] * len(warnings)
+
+
 def test_a_preset_leaves_a_record_that_has_better_fields_of_our_own():
     assert texts({"prompt_ids": [C], "completion_ids": [D], "chosen": "e", "rejected": "f"}) == ["c(d)"]
     assert texts({"text": "cd", "meta_info": {"source": "web"}}) == ["<s>(cd)"]
@@ -167,7 +185,10 @@ def test_a_tables_cells_spell_what_their_fields_hold(row, expected):
     [
         ({"question": "c", "answer": "d"}, {}, "found 'question', 'answer'.*--field"),
         ({"instruction": "c", "input": "", "output": "d"}, {}, "expected prompt_ids"),
-        ({"prompt_token_ids": [C], "token_ids": [D]}, {}, "expected prompt_ids"),
+        ({"prompt_token_ids": [C], "token_ids": [D]}, {}, "nothing says which of token_ids"),
+        ({"token_ids": [C, D], "prompt_length": 1}, {}, "--field prompt_length=PATH"),
+        ({"input_ids": [C, D]}, {}, "nothing says which of input_ids"),
+        ({"prompt": "c", "completion": None}, {}, r"'completion' \(null\)"),
         ({"prompt": "c", "completion": "d"}, {"completion": "a.b"}, "nothing is at completion=a.b"),
         ({"Text": "c", "TEXT": "d"}, {}, "both 'Text' and 'TEXT'"),
         ({"a": ["c"], "b": ["d", "e"]}, {"prompt": "a[]", "completion": "b[]"}, "number of completions"),

@@ -79,6 +79,12 @@ def test_a_bad_record_does_not_stop_the_rest(model):
     assert (failed["scores"], failed["input_error"], text["input"]) == (None, "mine", "text")
 
 
+def test_a_record_that_is_scored_at_last_loses_our_error_but_not_its_own(model):
+    (failed,) = Scorer(model, max_length=2).score(RECORDS[:1])
+    again, other = Scorer(model).score([failed, RECORDS[0] | {"error": "mine"}])
+    assert (again.get("error"), again["input_error"], other["error"]) == (None, failed["error"], "mine")
+
+
 def test_nan_is_an_error_of_its_own_record():
     model = tiny_model("llama")
     model.get_input_embeddings().weight.data[0] = math.nan

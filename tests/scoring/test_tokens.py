@@ -81,6 +81,13 @@ def test_without_bos_nothing_predicts_the_first_token():
         ({"messages": [USER | {"content": [{"type": "image"}]}, ASSISTANT]}, "only text"),
         ({"messages": [USER | {"content": [{"text": "a"}, {"text": "b"}]}, ASSISTANT]}, "several parts"),
         ({"messages": [USER, ASSISTANT], "chat_template_kwargs": {"chat_template": "a"}}, "template's variables"),
+        ({"messages": [USER, ASSISTANT | {"role": "gpt"}, USER, ASSISTANT]}, "the role 'gpt'; valid roles"),
+        ({"prompt": [USER | {"role": "User"}], "completion": "a"}, "the role 'User'"),
+        ({"messages": [USER, {"role": "assistant", "content": None, "tool_calls": [{}]}]}, "leaves out tool_calls"),
+        ({"messages": [USER, ASSISTANT, USER], "completion": "a"}, "prompt=messages"),
+        ({"messages": [USER, ASSISTANT], "completion": [USER]}, "prompt=messages"),
+        ({"messages": [USER, ASSISTANT], "completion_ids": [4]}, "prompt=messages"),
+        ({"prompt": "a", "completion": ["b", "c"]}, r"completion\[\]"),
         ({"text": ["a"]}, "text must be a string"),
         ({"text": "\ud800"}, "cannot be tokenised"),
         ({"prompt_ids": [1.0], "completion_ids": [2]}, "prompt_ids must hold integers"),
@@ -150,6 +157,17 @@ def test_the_template_gets_the_records_variables():
 def test_a_null_key_is_absent_for_the_template():
     chat = CHAT.replace("{{ m.content }}", "{{ 'call' if 'tool_calls' in m else m.content }}")
     assert encode({"messages": [USER, ASSISTANT | {"tool_calls": None}]}, chat=chat)[1] == ["y", "o", "</s>"]
+
+
+def test_a_call_with_no_content_is_scored_as_the_template_writes_it():
+    chat = CHAT.replace("{{ m.content }}", "{{ m.content + ('call' if m.tool_calls else '') }}")
+    turn = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    assert encode({"messages": [USER, turn]}, chat=chat)[1] == [*"call", "</s>"]
+
+
+@pytest.mark.parametrize("completion", ["yo", [ASSISTANT], [USER, ASSISTANT]])
+def test_a_completion_may_repeat_the_end_of_the_messages(completion):
+    assert encode({"messages": [USER, ASSISTANT], "completion": completion})[1] == ["y", "o", "</s>"]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def _entry(place: str, text: str) -> Entry:
     except RecursionError:
         return Entry.unreadable(place, text[:KEPT], TOO_DEEP)
     except json.JSONDecodeError as error:
-        return Entry.unreadable(place, text, f"not valid JSON: {error.msg} (column {error.colno})")
+        hint = "; a table needs --format csv or tsv" if error.pos == 0 and re.search("[,;\t]", text) else ""
+        return Entry.unreadable(place, text, f"not valid JSON: {error.msg} (column {error.colno}){hint}")
     except ValueError as error:
         return Entry.unreadable(place, text, str(error))
     return Entry.of(place, value)
