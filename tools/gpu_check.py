@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
@@ -35,20 +36,23 @@ def succeeds(*arguments: str) -> bool:
     return not subprocess.run([sys.executable, "-m", *arguments], cwd=ROOT).returncode
 
 
+def timed(name: str, step: Callable[[], bool]) -> bool:
+    start, passed = time.monotonic(), step()
+    print(f"{name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", flush=True)
+    return passed
+
+
 def main() -> None:
     if reasons := ["TRITON_INTERPRET is set"] if INTERPRETED else TritonBackend.unavailable():
         sys.exit(f"The triton backend cannot run on a GPU here: {'; '.join(reasons)}")
-    steps = {
-        "conformance": lambda: conforms("cuda"),
-        "tests": lambda: succeeds("pytest", "-q", "-m", "gpu", *GPU_TESTS),
-        "benchmark": lambda: succeeds("tools.bench", "gpu-*", "--device", "cuda"),
-    }
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
-    for name, step in steps.items():
-        start, passed = time.monotonic(), step()
-        print(f"{name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s", flush=True)
-        if not passed:
-            sys.exit(1)  # a wrong kernel's time must not be recorded
+    right = [
+        timed("conformance", lambda: conforms("cuda")),
+        timed("tests", lambda: succeeds("pytest", "-q", "-m", "gpu", *GPU_TESTS)),
+    ]
+    # A wrong kernel's time must not be recorded.
+    if not (all(right) and timed("benchmark", lambda: succeeds("tools.bench", "gpu-*", "--device", "cuda"))):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

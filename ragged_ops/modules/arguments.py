@@ -96,8 +96,8 @@ class RowLayout:
         if banned.shape[-1:] != (vocab_size,):
             raise ValueError(f"mask must cover the vocabulary of {vocab_size}; its shape is {list(banned.shape)}")
         banned = send(banned, self.device)
-        if banned.ndim == 1:
-            return Rows(banned.expand(self.count, vocab_size))
+        if banned.ndim == 1:  # one row more, so that the stride is 0 for a single row too: kernels specialise on it
+            return Rows(banned.expand(self.count + 1, vocab_size)[1:])
         return Rows(banned, self._index_into("mask", banned.shape[:-1]))
 
     def score_ids(self, ids: Any) -> Tensor | None:

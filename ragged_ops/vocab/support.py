@@ -121,8 +121,12 @@ class Kept(Entries):
             if weight_sum is not None:
                 hidden = logits.x.table[logits.x.locate(rows)].where(self.ours[part, None], 0)
                 weight_sum.index_add_(0, slots[part], hidden * scale)
-        if grads.weight is not None and weight_sum is not None and weight_sum is not grads.weight:
-            grads.weight[slice(None) if touched is None else touched] = weight_sum.to(grads.weight.dtype)
+        if grads.weight is None or weight_sum is None:
+            return
+        if touched is None:
+            grads.weight.copy_(weight_sum)  # nothing, if it was summed in place
+        else:
+            grads.weight[touched] = weight_sum.to(grads.weight.dtype)
 
 
 def differentiate_kept(state: State, upstream: Tensor, sides: Sequence[Kept], grads: Sequence[Gradients]) -> None:

@@ -158,7 +158,7 @@ class _Probe:
 
     def _read(self, _: nn.Module, __: object, output: Tensor) -> Tensor:
         self.projected = _as_rows(output)
-        reduced = output.is_cuda and torch.get_float32_matmul_precision() != "highest"
+        reduced = output.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
         self.rounding = max(torch.finfo(output.dtype).eps, 1e-3 if reduced else 1e-5)
         # Widened, so that the model's scale and softcap are measured to float32's precision whatever its dtype.
         return output.to(torch.promote_types(output.dtype, torch.float32))

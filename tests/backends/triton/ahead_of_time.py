@@ -78,6 +78,9 @@ CALLS = {
     "fused, after a norm": lambda rows: fused(empty(rows, DIM, dtype=torch.float32), empty(VOCAB, DIM)),
     "fused, float32": lambda rows: fused(*head(rows, torch.float32)),
     "fused, float16, odd sizes": lambda rows: fused(*head(rows, torch.float16, 8191, 777)),
+    "fused, mask, odd vocabulary": lambda rows: fused(
+        *head(rows, vocab=50_257, dim=768), mask=empty(50_257, dtype=torch.bool)
+    ),
     "kl": lambda rows: F.kl(empty(rows, VOCAB), empty(rows, VOCAB)),
     "fused kl": lambda rows: F.linear_kl(*head(rows), *head(rows, dim=896)),
     "fused kl, float32 teacher": lambda rows: F.linear_kl(*head(rows, torch.float32), *head(rows)),

@@ -101,11 +101,32 @@ def test_accuracy_at_a_full_vocabulary_with_tf32_on(cuda_matmul, backend, dtype)
     assert_close((ours.logprobs, ours.entropy), (right.logprobs, right.entropy), atol=1e-4, rtol=0, check_dtype=False)
 
 
-def test_a_row_gives_the_same_bits_in_a_large_batch():
-    hidden, weight = draw(4000, DIM), draw(VOCAB, DIM, std=0.07)
-    whole = F.linear_entropy(hidden, weight, backend="triton")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_accuracy_of_a_wide_head_with_one_large_logit(dtype):
+    """Matrix units truncate their sums, which shrinks a large logit most. Float32 is what a norm leaves."""
+    weight, targets = draw(20_000, 4096, std=1 / 64), torch.arange(100, 170, device="cuda")
+    hidden = (torch.randn(70, 4096, device="cuda") + 12 * weight[:70]).to(dtype)
+    right = F.linear_logprobs(hidden.double(), weight.double(), targets, backend="reference").logprobs
+    ours = F.linear_logprobs(hidden, weight, targets, backend="triton").logprobs
+    assert_close(ours, right, atol=1e-4, rtol=0, check_dtype=False)
+
+
+@pytest.mark.parametrize(("vocab", "masked"), [(VOCAB, False), (50_257, True)])
+def test_a_row_gives_the_same_bits_in_a_large_batch(vocab, masked):
+    hidden, weight, mask = draw(4000, DIM), draw(vocab, DIM, std=0.07), draw(4000, vocab) > 1 if masked else None
+    whole = F.linear_entropy(hidden, weight, mask=mask, backend="triton")
     for rows in (slice(0, 1), slice(1237, 1245), slice(3999, None)):
-        assert torch.equal(F.linear_entropy(hidden[rows], weight, backend="triton"), whole[rows])
+        part = F.linear_entropy(hidden[rows], weight, mask=mask[rows] if masked else None, backend="triton")
+        assert torch.equal(part, whole[rows])
+
+
+def test_a_head_is_verified_with_tf32_on(cuda_matmul):
+    transformers = pytest.importorskip("transformers")
+    from ragged_ops.integrations.huggingface import verified_head
+
+    cuda_matmul.fp32_precision = "tf32"
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2)).cuda().eval()
+    assert verified_head(model).config.vocab_size == model.config.vocab_size
 
 
 def test_more_logits_than_32_bits_can_count():

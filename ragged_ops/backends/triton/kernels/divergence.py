@@ -40,9 +40,10 @@ def divergence_fold(block, count, p, q, parts, splits):
     put(parts, splits, rows, real, split, MAX_P, max_p)
     put(parts, splits, rows, real, split, MAX_Q, max_q)
     exps_p, exps_q, gap = _terms(p, q, rows, y_p, y_q, max_p, max_q)
-    put(parts, splits, rows, real, split, SUM_P, row_sum(block, exps_p))
-    put(parts, splits, rows, real, split, SUM_Q, row_sum(block, exps_q))
-    put(parts, splits, rows, real, split, CROSS, row_sum(block, exps_p * gap))
+    one_layout: tl.constexpr = p.one_layout and q.one_layout
+    put(parts, splits, rows, real, split, SUM_P, row_sum(exps_p, one_layout))
+    put(parts, splits, rows, real, split, SUM_Q, row_sum(exps_q, one_layout))
+    put(parts, splits, rows, real, split, CROSS, row_sum(exps_p * gap, one_layout))
 
 
 @triton.jit
@@ -54,7 +55,7 @@ def _recentre(block, side, state, parts, splits, rows, slot):
 @triton.jit
 def _moved_cross(cross, sum_p, shift_p, shift_q):
     decay = exp(shift_p)
-    return decay * (cross + tl.where(decay == 0, 0.0, shift_p - shift_q) * sum_p)
+    return tl.where(decay == 0, 0.0, decay * (cross + (shift_p - shift_q) * sum_p))  # what vanishes may have overflowed
 
 
 @kernel

@@ -37,7 +37,7 @@ class Block(NamedTuple):
     columns: Any
     depth: Any
     precision: Any
-    """How `tl.dot` multiplies float32: natively on ROCm, and on CUDA as three TF32 products that keep all its bits."""
+    """How `tl.dot` multiplies float32: natively on ROCm, and on CUDA as three TF32 products, good to about 21 bits."""
 
 
 class Plans(NamedTuple):

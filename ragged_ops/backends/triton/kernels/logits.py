@@ -40,6 +40,8 @@ class Side(NamedTuple):
     rounding: Any
     dim: Any
     width: Any
+    one_layout: Any
+    """y stays in the layout of a matmul's accumulator. A block that is loaded, as a mask is, would impose its own."""
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
@@ -69,6 +71,7 @@ def describe(logits: Logits) -> Side:
         _ROUNDINGS[logits.rounding],
         None if weight is None else tl.constexpr(weight.shape[1]),
         logits.width,
+        tl.constexpr(weight is not None and logits.mask is None),
     )
 
 

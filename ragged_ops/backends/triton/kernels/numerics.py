@@ -36,11 +36,12 @@ def dot(a, b, total, precision: tl.constexpr):
     if a.dtype == b.dtype and a.dtype != tl.float32:
         total = _dot(a, b, total)
     elif b.dtype == tl.bfloat16:  # as after a norm: three pieces of 8 bits hold all of a float32
-        rest = a.to(tl.float32)
-        for _ in tl.static_range(3):
-            piece = narrow(rest, tl.bfloat16)
-            rest -= piece.to(tl.float32)
-            total = _dot(piece, b, total)
+        high = narrow(a.to(tl.float32), tl.bfloat16)
+        rest = a.to(tl.float32) - high.to(tl.float32)
+        middle = narrow(rest, tl.bfloat16)
+        low = narrow(rest - middle.to(tl.float32), tl.bfloat16)
+        # Matrix units truncate as they add, so the small pieces go first, and apart from the running total.
+        total += _dot(high, b, _dot(middle, b, _dot(low, b, tl.zeros_like(total))))
     else:
         total = _dot(a.to(tl.float32), b.to(tl.float32), total, precision)
     return total
@@ -92,9 +93,8 @@ def ordered_sum(values):
 
 
 @triton.jit
-def row_sum(block, values):
-    """A matmul's accumulator has one layout, whatever was loaded."""
-    if block.depth > 0:
+def row_sum(values, one_layout: tl.constexpr):
+    if one_layout:
         return tl.sum(values, 1)
     else:
         return ordered_sum(values)

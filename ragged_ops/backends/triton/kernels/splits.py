@@ -4,7 +4,7 @@ The boundaries and the order of the merge follow from the vocabulary alone, and 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ragged_ops.backends.triton.kernels.launch import Plan, streaming_plan
-from ragged_ops.backends.triton.kernels.logits import describe
+from ragged_ops.backends.triton.kernels.logits import Side, describe
 from ragged_ops.backends.triton.kernels.numerics import IMPOSSIBLE, centre
 from ragged_ops.vocab.kernels import spans
 from ragged_ops.vocab.logits import Logits
@@ -26,8 +26,19 @@ SLOTS = tl.constexpr(8)
 """The parts are `[rows, SLOTS, splits]`, where a slot is a column of the state."""
 
 
-def rounds(state: State, sides: Sequence[Logits], plan: Plan) -> Iterator[tuple[Any, int, list[Any], Tensor, Plan]]:
-    """For each pair of launches: its rows of the state, its first token, its sides, its parts, and the merge's plan."""
+class Round(NamedTuple):
+    """What one pair of launches works on."""
+
+    state: Any
+    """Its rows of the state."""
+    start: int
+    """Its first token."""
+    sides: list[Side]
+    parts: Tensor
+    merging: Plan
+
+
+def rounds(state: State, sides: Sequence[Logits], plan: Plan) -> Iterator[Round]:
     count, width = len(state.data), sides[0].width
     for columns in spans(width, MOST_SPLITS * plan.columns):
         splits = -((columns.start - columns.stop) // plan.columns)
@@ -37,7 +48,7 @@ def rounds(state: State, sides: Sequence[Logits], plan: Plan) -> Iterator[tuple[
             part = state if whole else state.select(rows)  # slicing would be much of a small call
             described = [describe(side if whole else side.select(rows, columns)) for side in sides]
             parts = state.data.new_empty((len(part.data), SLOTS.value, splits), dtype=torch.float32)
-            yield part, sides[0].start + columns.start, described, parts, merging
+            yield Round(part, sides[0].start + columns.start, described, parts, merging)
 
 
 @triton.jit

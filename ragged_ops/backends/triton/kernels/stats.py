@@ -77,16 +77,16 @@ def stats_fold(block, count, side, query, parts, splits):
         greater = y > tl.load(query.pivot + rows).to(tl.float32)[:, None]
         put(parts, splits, rows, real, split, GREATER, tl.sum(greater.to(tl.int32), 1))
     if query.moments:
-        put(parts, splits, rows, real, split, TOTAL, row_sum(block, tl.where(y == IMPOSSIBLE, 0.0, y)))
+        put(parts, splits, rows, real, split, TOTAL, row_sum(tl.where(y == IMPOSSIBLE, 0.0, y), side.one_layout))
         put(parts, splits, rows, real, split, COUNT, tl.sum((y != IMPOSSIBLE).to(tl.int32), 1))
 
     centred = centre(y, maximum, sharpness_of(side, rows))
     exps = exp(centred)
-    put(parts, splits, rows, real, split, SUM, row_sum(block, exps))
+    put(parts, splits, rows, real, split, SUM, row_sum(exps, side.one_layout))
     if query.centred:
-        put(parts, splits, rows, real, split, CENTRED, row_sum(block, exps * floor(centred)))
+        put(parts, splits, rows, real, split, CENTRED, row_sum(exps * floor(centred), side.one_layout))
     if query.moments:
-        put(parts, splits, rows, real, split, SQUARES, row_sum(block, exps * exps))
+        put(parts, splits, rows, real, split, SQUARES, row_sum(exps * exps, side.one_layout))
 
 
 @kernel
