@@ -12,8 +12,9 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(shell find ragge
 demo: $(VENV)/.with-score
 	$(BIN)/ragged-ops score examples/generations.jsonl --model $(DEMO_MODEL) $(ARGS)
 
+# The workers share the cores, so their threads must sleep and not spin while they wait.
 test: $(VENV)/.with-dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The kernel tests under AddressSanitizer and UBSan (Linux, GCC). Python is not built with them, so they are preloaded.
 SANITIZED ?= baseline lanes16 $(if $(filter x86_64,$(shell uname -m)),avx2)
