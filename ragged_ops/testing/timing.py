@@ -8,10 +8,11 @@ import torch
 
 SHORTEST_SAMPLE = 0.02
 """Seconds. A quicker call is repeated within each sample."""
+BUDGET = 3.0
+"""Seconds for each call, on average."""
 
 
-def _sample(call: Callable[[], object], device: torch.device) -> tuple[float, int]:
-    """The seconds that some calls took, and their number."""
+def _sample(call: Callable[[], object], device: torch.device) -> float:
     wait = torch.get_device_module(device).synchronize
     wait(device)
     start, calls, elapsed = perf_counter(), 0, 0.0
@@ -21,21 +22,20 @@ def _sample(call: Callable[[], object], device: torch.device) -> tuple[float, in
             call()
         wait(device)
         calls, elapsed = calls + repeats, perf_counter() - start
-    return elapsed, calls
+    return elapsed / calls
 
 
 def median_seconds(
-    calls: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 9, budget: float = 3.0
+    calls: Mapping[str, Callable[[], object]], device: torch.device, fewest: int = 1, most: int = 9
 ) -> dict[str, float]:
-    """The median time of each call, which must be warm. One that has used `budget` seconds leaves the rounds."""
+    """The median time of each call, which must be warm. Past the fewest rounds, they go on while `BUDGET` lasts."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    spent = dict.fromkeys(calls, 0.0)
-    for _ in range(rounds):
+    deadline = perf_counter() + BUDGET * len(calls)
+    for done in range(most):
+        if done >= fewest and perf_counter() > deadline:
+            break
         for name, call in calls.items():
-            if spent[name] < budget:
-                elapsed, count = _sample(call, device)
-                spent[name] += elapsed
-                samples[name].append(elapsed / count)
+            samples[name].append(_sample(call, device))
     return {name: median(times) for name, times in samples.items()}
 
 

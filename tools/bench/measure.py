@@ -20,6 +20,8 @@ Figures = dict[str, float | str]
 """Each contender's seconds or bytes, or why it has none."""
 
 DISAGREES = "disagrees"
+ROUNDS = 5, 25
+"""The fewest and the most. On a shared machine, one sample of a slow call can be off by half."""
 
 
 def _prepare(workload: Workload, setting: Setting) -> Contenders:
@@ -94,7 +96,7 @@ def measure(workload: Workload, setting: Setting) -> Figures:
     excuses = _excuses(contenders, workload.tolerance)
     calls = {name: call for name, call in contenders.items() if name not in excuses}
     if workload.metric == "time":
-        figures = median_seconds(calls, setting.device, **({"rounds": 1} if setting.quick else {}))
+        figures = median_seconds(calls, setting.device, *((1, 1) if setting.quick else ROUNDS))
     else:
         figures = {name: _attempt(name, partial(_in_fresh_process, workload.name, name, setting)) for name in calls}
     return {name: (figures | excuses)[name] for name in contenders}
