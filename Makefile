@@ -43,12 +43,14 @@ test-hosts-verl: build/hosts/verl
 	$(HOST_INSTALL) $(VERL) torch==2.11.0 transformers==5.9.0 --editable '.[score]' $(TEST_TOOLS)
 	$(HOST_TEST) tests/integrations/test_verl.py
 
-# TRL needs a later pyarrow than we do, so the quick tests run before it is installed.
+# TRL needs a later pyarrow than we do, so the quick tests run before it is installed. The tests of Transformers
+# itself use names that 5.0 lacks, and these tests of TRL count tokens that are not saved there.
+SAVINGS := each_distinct_prompt or GRPO-opt or RLOO-gemma2
 test-hosts-floors: build/hosts/floors
 	$(HOST_INSTALL) $(call floors,dependencies|score) --editable '.[score]' $(TEST_TOOLS)
 	$(HOST_TEST) $(QUICK)
 	$(HOST_INSTALL) $(filter-out pyarrow==%,$(call floors,dependencies|score|trl|deepspeed))
-	$(HOST_TEST) tests/integrations
+	$(HOST_TEST) tests/integrations --ignore tests/integrations/huggingface -k 'not ($(SAVINGS))'
 
 test-hosts-newest: build/hosts/newest
 	$(HOST_INSTALL) --upgrade --upgrade-strategy eager --editable '.[deepspeed,score,trl]' $(TEST_TOOLS) \

@@ -230,7 +230,9 @@ class _Projection:
         if not all(torch.allclose(*pair, 0, 0, equal_nan=True) for pair in pairs):
             raise RuntimeError(STALE)
         with torch.autocast(hidden.device.type, enabled=False):
-            return torch._C._nn.linear(hidden, whole(weight), None if bias is None else whole(bias).to(hidden.dtype))
+            # This runs below autograd, where PyTorch 2.10 cannot gather a tensor that requires a gradient.
+            weight, bias = whole(weight.detach()), None if bias is None else whole(bias.detach()).to(hidden.dtype)
+            return torch._C._nn.linear(hidden, weight, bias)
 
 
 def _versions(tensors: tuple[Tensor | None, ...]) -> list[int]:

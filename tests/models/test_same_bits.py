@@ -130,6 +130,14 @@ def test_a_replay_has_the_bits_of_its_draws_after_cuts_and_bans(settings, dtype)
     same_bits(hf.token_scores(model, token_ids, batch, **options).logprobs, out.logprobs.flatten())
 
 
+def test_the_check_passes_in_training_with_checkpointing_on():
+    model = build("llama", torch.float32).train()
+    model.gradient_checkpointing_enable()
+    hf.install(model, batch_invariant=True)
+    batch = ragged([(PROMPTS[0], 3), (PROMPTS[2], 3)])
+    same_bits(hf.token_scores(model, *batch).logprobs, hf.token_scores(model.eval(), *batch).logprobs)
+
+
 def test_a_step_that_is_not_covered_is_named():
     model = build("llama", torch.float32)
     hf.install(model, batch_invariant=True)

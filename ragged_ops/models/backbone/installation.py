@@ -106,7 +106,8 @@ class _Backbone(Installation):
     def check(self, decoder: Callable[..., Any]) -> None:
         faults, key = self._profile.findings(self._model).backbone_faults, self._ops.model_dump_json()
         if key not in faults:
-            with checking(self._model, reshards=False):
+            keeps_caches = ((each, {"gradient_checkpointing": False}) for each in self._model.modules())
+            with checking(self._model, reshards=False), Installation(*keeps_caches):
                 faults[key] = self._fault(decoder)
         self._is_stock = faults[key] is not None
         if self._is_stock and self._ops.batch_invariant:
