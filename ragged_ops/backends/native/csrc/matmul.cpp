@@ -75,7 +75,7 @@ struct Product : Operands {  // whose a is `as_words`
     for (int64_t done = 0; done < width; done += kPanel) {
       float* to = out.at<float>(row, column + done);
       auto run = [&](float* into, int64_t stride) {
-        kMultiply<Words>[height - 1](group, row_stride, depth_stride, panels + done * kDepth, steps, into, stride, add,
+        kMultiply<Words>[height - 1](group, row_stride, depth_stride, panels + done * steps, steps, into, stride, add,
                                      lookahead);
       };
       if (width - done >= kPanel) {
@@ -131,9 +131,10 @@ struct Product : Operands {  // whose a is `as_words`
     const int64_t height = end_row - first_row, groups = ceil_div(height, kRows), span = end_column - first_column;
     const bool transposed = b.column_stride != 1;
     const Matrix weight{b.data, nullptr, b.column_stride, b.row_stride, b.dtype};
+    const int64_t widest = 2 * depth <= kDepth * Words::kPerWord ? 2 * kStripe : kStripe;  // shallow panels are smaller
     // With few rows a packed panel is hardly reused, and is best used at once, from L1.
     const int64_t stripe =
-        transposed && groups <= 4 ? kPanel : round_up(ceil_div(span, ceil_div(span, kStripe)), kPanel);
+        transposed && groups <= 4 ? kPanel : round_up(ceil_div(span, ceil_div(span, widest)), kPanel);
     float* panels = packing_space();
     for (int64_t column = first_column; column < end_column; column += stripe) {
       const int64_t width = std::min(stripe, end_column - column);
@@ -147,7 +148,7 @@ struct Product : Operands {  // whose a is `as_words`
         const int64_t run = std::min(kDepth * Words::kPerWord, depth - k), steps = ceil_div(run, Words::kPerWord);
         if (!transposed) pack_columns<Words>(b, column, width, k, run, panels);
         for (int64_t done = 0; transposed && done < width; done += kPanel)
-          pack_rows<Words>(weight, column + done, std::min(kPanel, width - done), k, run, panels + done * kDepth,
+          pack_rows<Words>(weight, column + done, std::min(kPanel, width - done), k, run, panels + done * steps,
                            lookahead);
         for (int64_t group = 0; group < groups; ++group) {  // of even heights: a short group would wait on its chains
           const int64_t begin = height * group / groups, end = height * (group + 1) / groups;

@@ -106,8 +106,9 @@ void pack_rows(const Matrix& weight, int64_t first, int64_t count, int64_t k, in
 // Packs consecutive panels from a b whose rows are contiguous. Spare columns are 0.
 template <class Words>
 void pack_columns(const Matrix& b, int64_t first, int64_t count, int64_t k, int64_t depth, float* panels) {
+  const int64_t steps = ceil_div(depth, Words::kPerWord);
   for (int64_t step = 0, row = k; row < k + depth; ++step, row += Words::kPerWord) {
-    auto put = [=](int64_t i, Vec v) { store(panels + (i / kPanel * kDepth + step) * kPanel + i % kPanel, v); };
+    auto put = [=](int64_t i, Vec v) { store(panels + (i / kPanel * steps + step) * kPanel + i % kPanel, v); };
     with_dtype(b.dtype, [&](auto tag) {
       for (int i = 0; i < Words::kPerWord; ++i)
         prefetch_run(b.at<decltype(tag)>(row, first), (6 * Words::kPerWord + i) * b.row_stride, count);

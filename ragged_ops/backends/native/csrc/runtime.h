@@ -93,6 +93,9 @@ struct Matrix {
 constexpr int kLine = 16;  // the floats in a cache line
 
 // Never faults, so the address may lie past any tensor. It is an integer because such a pointer would be undefined.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  asm volatile("");  // GCC takes a function that only prefetches for pure, and drops its calls
+}
 
 }  // namespace ragged
