@@ -24,6 +24,7 @@ class Cuts {
     maxima.reserve(ceil_div(tile.width, kBlock));
     for (int64_t column = 0; column < tile.width; column += kBlock) {
       const Block block(tile, row, column);
+      for (int64_t i = 0; i < kBlock; i += kLine) block.prefetch_ahead(i);
       maxima.push_back(block.maximum()), has_nan |= block.has_nan();
     }
     maximum = has_nan ? std::nanf("") : *std::max_element(maxima.begin(), maxima.end());

@@ -40,17 +40,21 @@ class Philox {
       keys_[round][0] = seed + round * 0x9E3779B9, keys_[round][1] = (seed >> 32) + round * 0xBB67AE85;
   }
 
-  // Lane i of words[j] belongs to the token 4 * (first + i) + j.
-  INLINE void operator()(uint64_t first, Longs (&words)[4]) const {
-    Longs c0, c1 = Longs{} + stream_, c2 = Longs{} + position_, c3 = c2 >> 32;
-    for (int i = 0; i < kCounters; ++i) c0[i] = i;
-    c0 += first;
-#pragma GCC unroll 10
-    for (const auto& key : keys_) {
-      const Longs p0 = multiply_halves(c0, Longs{} + 0xD2511F53), p1 = multiply_halves(c2, Longs{} + 0xCD9E8D57);
-      c0 = p1 >> 32 ^ c1 ^ key[0], c1 = p1, c2 = p0 >> 32 ^ c3 ^ key[1], c3 = p0;
+  // Lane i of words[n][j] belongs to the token 4 * (first + n * kCounters + i) + j.
+  template <int Chains>
+  INLINE void operator()(uint64_t first, Longs (&words)[Chains][4]) const {
+    Longs lane;
+    for (int i = 0; i < kCounters; ++i) lane[i] = i;
+    for (int n = 0; n < Chains; ++n) {
+      auto& [c0, c1, c2, c3] = words[n];
+      c0 = lane + (first + n * kCounters), c1 = Longs{} + stream_, c2 = Longs{} + position_, c3 = c2 >> 32;
     }
-    words[0] = c0, words[1] = c1, words[2] = c2, words[3] = c3;
+#pragma GCC unroll 10
+    for (const auto& key : keys_)
+      for (auto& [c0, c1, c2, c3] : words) {
+        const Longs p0 = multiply_halves(c0, Longs{} + 0xD2511F53), p1 = multiply_halves(c2, Longs{} + 0xCD9E8D57);
+        c0 = p1 >> 32 ^ c1 ^ key[0], c1 = p1, c2 = p0 >> 32 ^ c3 ^ key[1], c3 = p0;
+      }
   }
 
  private:
@@ -74,15 +78,21 @@ void contend(float y, int64_t id, uint32_t word, double sharpness, double* state
 void offer(const Block& block, float maximum, double sharpness, const Philox& philox, double* state) {
   if (!(deficit(maximum, sharpness, state) < 33 * kLn2)) return;
   const uint32_t limit = winning_words(deficit(maximum, sharpness, state));
-  for (int64_t first = block.id_at(0) / 4; 4 * first < block.id_at(block.count); first += Philox::kCounters) {
-    Longs words[4];
+  constexpr int kChains = kRegisters / 8;  // one alone would wait on its ten rounds
+  constexpr int64_t kCounters = kChains * Philox::kCounters;
+  for (int64_t first = block.id_at(0) / 4; 4 * first < block.id_at(block.count); first += kCounters) {
+    Longs words[kChains][4];
     philox(first, words);
-    auto least = [](Longs a, Longs b) { return (Bits)a < (Bits)b ? (Bits)a : (Bits)b; };
-    const Bits smallest = least((Longs)least(words[0], words[1]), (Longs)least(words[2], words[3]));
-    for (uint32_t lanes = lane_bits(smallest <= limit) & 0x55555555; lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctz(lanes) / 2;
-      for (int64_t j = 0, id = 4 * (first + lane); j < 4; ++j, ++id)
-        if (const int64_t i = block.place_of(id); i >= 0) contend(block.y[i], id, words[j][lane], sharpness, state);
+    auto least = [](Bits a, Longs b) { return a < (Bits)b ? a : (Bits)b; };
+    uint64_t lanes = 0;
+    for (int n = 0; n < kChains; ++n) {
+      const auto& [a, b, c, d] = words[n];
+      lanes |= uint64_t(lane_bits(least(least(least((Bits)a, b), c), d) <= limit)) << n * kLanes;
+    }
+    for (lanes &= 0x5555555555555555; lanes; lanes &= lanes - 1) {
+      const int counter = __builtin_ctzll(lanes) / 2, n = counter / Philox::kCounters, lane = counter % Philox::kCounters;
+      for (int64_t j = 0, id = 4 * (first + counter); j < 4; ++j, ++id)
+        if (const int64_t i = block.place_of(id); i >= 0) contend(block.y[i], id, words[n][j][lane], sharpness, state);
     }
   }
 }
@@ -97,9 +107,9 @@ bool fold_few(const Block& block, float floor, double sharpness, const Philox& p
   for (int64_t i = 0; i < count && count <= kFew; ++i) {
     const float y = block.y[places[i]];
     const int64_t id = block.id_at(places[i]);
-    Longs words[4];
+    Longs words[1][4];
     philox(id / 4, words);
-    contend(y, id, words[id % 4][0], sharpness, state);
+    contend(y, id, words[0][id % 4][0], sharpness, state);
     scores::add_one(y, sharpness, state + SCORES), ++state[KEPT];
   }
   return count <= kFew;
