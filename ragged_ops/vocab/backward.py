@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ragged_ops.vocab.kernels import differentiate_by_tiles
+from ragged_ops.vocab.kernels import differentiate_by_tiles, kernels_for
 from ragged_ops.vocab.logits import ALL, Gradients, Logits, Rows, count_rows
 from ragged_ops.vocab.projection import add_gradients_at
 from ragged_ops.vocab.schedules import Driver
@@ -15,8 +15,8 @@ from ragged_ops.vocab.shard import all_reduce
 
 def backward(driver: Driver, data: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
     """The gradients of those of the job's `inputs` that are `wanted`, given the finished state and its gradient."""
-    job, kernels = driver.job, driver.kernels
-    crowded = job.support is not None and job.support.is_crowded(kernels.matmuls, job.sides[0], job.vocab_size)
+    job = driver.job
+    crowded = job.support is not None and job.support.is_crowded(driver.backend, job.sides[0], job.vocab_size)
     driver.check(with_support=not crowded)
     state, rows = job.reduction.with_data(data), None
     sides: Sequence[Logits] = driver.sides
@@ -25,6 +25,7 @@ def backward(driver: Driver, data: Tensor, upstream: Tensor, wanted: Sequence[bo
         upstream = upstream if rows is None else upstream[rows]
     if crowded:
         sides = driver.masked(torch.arange(job.rows, device=job.device) if rows is None else rows, sides)
+    kernels = kernels_for(driver.backend, state, sides)
 
     buffers = GradientBuffers(driver, wanted, rows)
     if driver.keys is None and all(side.adapter is None for side in sides):

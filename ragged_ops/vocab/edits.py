@@ -124,6 +124,12 @@ class Edits:
         penalties, allowed = (None if each is None else each[rows] for each in (self.penalties, self.allowed))
         return Edits(biased, self.biases, history, penalties, allowed)
 
+    def within(self, allowed: Tensor) -> "Edits":
+        """These edits, with only the tokens that this bitmask allows too."""
+        if self.allowed is not None:
+            allowed = allowed & torch.nn.functional.pad(self.allowed, (0, allowed.shape[1] - self.allowed.shape[1]))
+        return replace(self, allowed=allowed)
+
     def apply(self, y: Tensor, rows: Tensor, ids: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The edited y of these ids in these rows, and its slope. `scale` is what y has yet to be multiplied by."""
         slope = torch.ones_like(y)

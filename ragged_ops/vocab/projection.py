@@ -50,6 +50,10 @@ class Matmuls:
         """The softcap of PyTorch's own steps. With the bits of the backend's kernels, a support replays a draw."""
         return softcapped(y, scale, softcap)
 
+    def set_bits(self, ids: Tensor, bounds: Tensor, vocab_size: int, bitmask: Tensor) -> bool:
+        """Set the bits of each row's run of ids. False if there is no kernel for it, or an id is bad or repeated."""
+        return False
+
     def gather_size(self, weight: Tensor) -> int:
         """How many rows of `weight` to gather at once."""
         return max((2**18 if weight.is_cpu else 2**24) // weight.shape[1], 1)

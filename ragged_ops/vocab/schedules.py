@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ragged_ops.checks import require_of_rows
+from ragged_ops.vocab.edits import Edits
 from ragged_ops.vocab.kernels import Kernels, kernels_for, reduce_by_tiles
 from ragged_ops.vocab.logits import ALL, Index, Logits, Rows, spans
 from ragged_ops.vocab.projection import gathered, projected, tile_buffer, values_at
@@ -58,13 +59,10 @@ class Driver:
         return torch.cat(parts)[torch.cat([wide, narrow]).argsort()]
 
     def masked(self, rows: Tensor, sides: Sequence[Logits]) -> list[Logits]:
-        """Sides with every token outside these rows' supports banned. A crowded support is about the mask's size."""
-        job, first = self.job, sides[0]
-        assert job.support is not None
-        mask = self.backend.empty((first.x.count, job.vocab_size), torch.bool, job.device).fill_(True)
-        job.support.outside(rows, job.vocab_size, mask)
-        mask = mask[:, first.start : first.start + first.width]
-        return [replace(side, mask=Rows(mask | side.mask.read() if side.mask else mask)) for side in sides]
+        """Sides with every token outside these rows' supports banned, as by a grammar."""
+        assert self.job.support is not None
+        allowed = self.job.support.bitmask(self.backend, rows, self.job.vocab_size)
+        return [replace(side, edits=(side.edits or Edits()).within(allowed)) for side in sides]
 
     def over(self, reduction: Reduction, sides: Sequence[Logits]) -> "Driver":
         """A driver for one step of this job: any reduction, over logits that are made from our `sides`."""

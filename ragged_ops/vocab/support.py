@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ragged_ops.checks import require
-from ragged_ops.vocab.edits import Edits
+from ragged_ops.vocab.edits import Edits, pack_bitmask
 from ragged_ops.vocab.logits import ALL, Logits, state_dtype
 from ragged_ops.vocab.projection import Matmuls, values_at
 from ragged_ops.vocab.tiles import Entries
@@ -37,19 +37,28 @@ class Support:
         self._check_offsets()
         return self.offsets.diff() if self.index is None else self.offsets.diff()[self.index]
 
-    def runs(self, rows: Tensor) -> list[Tensor]:
-        """The ids of some of the rows in use. The host reads their bounds."""
+    def bounds(self, rows: Tensor) -> Tensor:
+        """`[rows, 2]`: where the ids of some of the rows in use start and end."""
         rows = rows if self.index is None else self.index[rows]
-        bounds = torch.stack([self.offsets[rows], self.offsets[rows + 1]], 1).tolist()
-        return [self.ids[start:end] for start, end in bounds]
+        return torch.stack([self.offsets[rows], self.offsets[rows + 1]], 1)
 
-    def outside(self, rows: Tensor, vocab_size: int, mask: Tensor) -> None:
-        """Validate these rows, and clear the flag of each of their ids in a `mask` that has a row for each."""
-        for ids, flags in zip(self.runs(rows), mask, strict=True):
+    def runs(self, rows: Tensor) -> list[Tensor]:
+        return [self.ids[start:end] for start, end in self.bounds(rows).tolist()]
+
+    def bitmask(self, matmuls: Matmuls, rows: Tensor, vocab_size: int) -> Tensor:
+        """Validate these rows, and give their ids as `Edits.allowed` holds them."""
+        self._check_offsets()
+        allowed = rows.new_zeros(len(rows), -(-vocab_size // 32), dtype=torch.int32)
+        if matmuls.set_bits(self.ids, self.bounds(rows), vocab_size, allowed):
+            return allowed
+        flags = rows.new_empty(vocab_size, dtype=torch.bool)
+        for ids, words in zip(self.runs(rows), allowed, strict=True):
             ends = torch.stack(ids.aminmax())
             require((ends >= 0) & (ends < vocab_size), f"support ids must lie in [0, {vocab_size})", ends)
-            if vocab_size - flags.index_fill_(0, ids, False).count_nonzero() != len(ids):
+            if flags.zero_().index_fill_(0, ids, True).count_nonzero() != len(ids):
                 raise ValueError(f"a row's support must not repeat an id; got {ids.bincount().argmax()}")
+            words.copy_(pack_bitmask(flags[None], 0, len(words))[0])
+        return allowed
 
     def sorted_keys(self, rows: int, vocab_size: int, live: Tensor | None) -> Tensor:
         """Validate, and give row * vocab_size + id of each entry. Entries not in use belong to row `rows`."""

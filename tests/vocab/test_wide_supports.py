@@ -40,9 +40,25 @@ def test_a_rows_bits_do_not_depend_on_the_others():
         assert alone.logprobs == whole[row]
 
 
-@pytest.mark.parametrize(("spoil", "message"), [(lambda ids: ids[1], "repeat an id"), (lambda _: -1, "must lie in")])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(lambda ids: ids[1], "repeat an id"), (lambda _: -1, "must lie in"), (lambda _: VOCAB, "must lie in")],
+)
 def test_a_bad_id_in_a_wide_row_is_named(spoil, message):
     hidden, weight, targets, runs = inputs()
     runs[0][9] = spoil(runs[0])
     with pytest.raises(ValueError, match=message):
         F.linear_logprobs(hidden, weight, targets, support=support(runs))
+
+
+@pytest.mark.parametrize("words", [50, 94, 100])
+def test_a_wide_row_keeps_only_what_a_grammar_allows_too(words, tuned):
+    hidden, weight, targets, runs = inputs()
+    allowed = torch.full((6, words), 0x55555555, dtype=torch.int32)
+    scores = F.linear_logprobs(
+        hidden, weight, targets, support=support(runs), allowed=allowed, outputs="logsumexp", backend=tuned
+    )
+    kept = [ids[(ids % 2 == 0) & (ids < 32 * words)] for ids in runs]
+    expected = torch.stack([(weight[kept[row]].double() @ hidden[row].double()).logsumexp(0) for row in (0, 3, 5)])
+    pair = scores.logsumexp[[0, 3, 5]], expected.float()
+    assert_close(*((each, torch.autograd.grad(each.sum(), (hidden, weight))) for each in pair), atol=2e-5, rtol=1e-5)

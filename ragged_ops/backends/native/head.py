@@ -57,10 +57,10 @@ class NativeKernels(TunedHead, NativeBackend):
         return not self._is_vendors
 
     def applies(self, edits: Edits, reduction: Reduction) -> bool:
-        """Only a draw, which needs no gradient of the penalties."""
+        """A bitmask always. Penalties only for a draw, which needs no gradient of them."""
         is_counts = [isinstance(each, TokenCounts) and each.generated.stride(1) == 1 for each in edits.sources]
         has_words = edits.allowed is None or edits.allowed.numel() > 0
-        return type(reduction) is Sample and all(is_counts) and has_words
+        return has_words and all(is_counts) and (type(reduction) is Sample or not is_counts)
 
     def whole_call(self, job: Job) -> Any:
         reduction, (side, *_) = job.reduction, Driver(self, job).sides
@@ -108,6 +108,10 @@ class NativeKernels(TunedHead, NativeBackend):
 
     def dots(self, hidden: Tensor, weight: Tensor, rows: Tensor, columns: Tensor, out: Tensor) -> None:
         matmul.dots(hidden, weight, rows, columns, out)
+
+    def set_bits(self, ids: Tensor, bounds: Tensor, vocab_size: int, bitmask: Tensor) -> bool:
+        runs = ids.contiguous(), bounds, *library.matrix(bitmask), len(bounds), vocab_size
+        return bool(library.launch("support_call", runs))
 
     def tile_shape(self, sides: Sequence[Logits], backward: bool) -> tuple[int, int]:
         rows = sides[0].x.count
