@@ -119,13 +119,14 @@ def test_threads_a_static_cache_greedy_decoding_and_checkpointing_change_no_bit(
     same_bits(*grads)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("settings", [{}, {"top_k": 0, "top_p": 0.9, "repetition_penalty": 1.2}, {"top_k": 0}])
-def test_a_replay_has_the_bits_of_its_draws_after_cuts_and_bans(settings, dtype):
-    model = build("llama", dtype)
+def test_a_replay_has_the_bits_of_its_draws_after_cuts_and_bans(settings, dtype, device):
+    model = build("llama", dtype).to(device)
     hf.install(model, batch_invariant=True)
     usual = {"do_sample": True, "temperature": 0.7, "min_new_tokens": 6, "max_new_tokens": 6, "outputs": "logprobs"}
-    out = model.generate(torch.tensor(PROMPTS[:1]), num_return_sequences=4, **usual | settings)
+    out = model.generate(torch.tensor(PROMPTS[:1], device=device), num_return_sequences=4, **usual | settings)
     token_ids, batch, options = out.replay()
     same_bits(hf.token_scores(model, token_ids, batch, **options).logprobs, out.logprobs.flatten())
 
@@ -136,6 +137,17 @@ def test_the_check_passes_in_training_with_checkpointing_on():
     hf.install(model, batch_invariant=True)
     batch = ragged([(PROMPTS[0], 3), (PROMPTS[2], 3)])
     same_bits(hf.token_scores(model, *batch).logprobs, hf.token_scores(model.eval(), *batch).logprobs)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_refilled_in_place_is_read_again(mode):
+    model, ids = build("llama", torch.float32), torch.tensor(PROMPTS[:1])
+    hf.install(model, batch_invariant=True)
+    with mode():
+        mask = torch.ones(1, 1, 30, 30, dtype=torch.bool).tril()
+        model(ids, attention_mask=mask)
+        mask[..., 15:, :15] = False
+        same_bits(model(ids, attention_mask=mask).logits, model(ids, attention_mask=mask.clone()).logits)
 
 
 def test_a_step_that_is_not_covered_is_named():

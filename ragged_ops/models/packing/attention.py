@@ -1,11 +1,11 @@
 """Our attention op in place of a Transformers model's own: along the paths of a pack, or under the model's own mask."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -150,9 +150,10 @@ def _module(fields: dict[str, Any]) -> Any:
 
 
 def our_attention(config: Any, settings: dict[str, Any]) -> Installation:
-    """`settings` select the op outside a pack."""
+    """For one pass. `settings` select the op outside a pack."""
+    index_of = lru_cache(maxsize=8)(index_for)  # its layers share a mask, which the caller may refill for the next pass
     return Installation(
-        (AttentionInterface._global_mapping, {IMPLEMENTATION: partial(_attention, settings)}),
+        (AttentionInterface._global_mapping, {IMPLEMENTATION: partial(_attention, settings, index_of)}),
         (AttentionMaskInterface._global_mapping, {IMPLEMENTATION: partial(_mask)}),
         (vars(config), {"_attn_implementation_internal": IMPLEMENTATION}),  # the setter would reach sub-configs too
     )
@@ -195,6 +196,7 @@ def _mask(**request: Any) -> Any:
 
 def _attention(
     settings: dict[str, Any],
+    index_of: Callable[..., KeyIndex],
     module: Any,
     query: Tensor,
     key: Tensor,
@@ -204,33 +206,26 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Transformers' attention interface: `[batch, heads, tokens, dim]` in, `[batch, tokens, heads, dim]` out."""
     with torch._C.DisableTorchFunction():  # no mode has anything to catch in here
-        q, k, v = map(as_matmul_input, (query, key, value))
-        return _attend(settings, module, q, k, v, attention_mask, options), None
-
-
-def _attend(
-    settings: dict[str, Any], module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any
-) -> Any:
-    (sequences, _, tokens, width), sinks = query.shape, options.get("s_aux")
-    q, (k, v, step) = query.transpose(1, 2).flatten(0, 1), as_rows(key, value)
-    fields = {"head_dim": width, "dtype": q.dtype, "device": q.device.type, "scale": options.get("scaling")}
-    fields |= {"softcap": options.get("softcap"), "dropout": options.get("dropout") or 0.0}
-    extra = sorted(name for name, each in options.items() if isinstance(each, Tensor) and name not in UNDERSTOOD)
-    fault = f"its attention also takes {', '.join(extra)}" if extra else None
-    if (tree := mask.tree if isinstance(mask, _Mask) else _CURRENT.get(None)) is None:
-        if fault or (mask is None and len(options.get("cu_seq_lens_q", ())) > 2):
-            raise ValueError(f"our attention cannot serve this model: {fault or 'it has cu_seq_lens_q and no mask'}")
-        is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-        index = index_for(mask, is_causal, sequences, tokens, key.shape[2], step, q.device)
-        return _module(settings | fields).forward(q, k, v, index, None, sinks).unflatten(0, (sequences, tokens))
-    tree.layers.add(module)
-    if not isinstance(mask, _Mask):
-        fault = "it makes its own attention mask"
-    elif len(k) != len(q):
-        fault = "its attention has more keys than there are tokens"
-    tree.fault = tree.fault or fault
-    return (
-        q.new_zeros(1, *q.shape[:2], v.shape[2])
-        if tree.fault
-        else tree.attend(mask, q, k, v, sinks, fields)[None].contiguous()
-    )
+        query, key, value = map(as_matmul_input, (query, key, value))
+        (sequences, _, tokens, width), mask, sinks = query.shape, attention_mask, options.get("s_aux")
+        q, (k, v, step) = query.transpose(1, 2).flatten(0, 1), as_rows(key, value)
+        fields = {"head_dim": width, "dtype": q.dtype, "device": q.device, "scale": options.get("scaling")}
+        fields |= {"softcap": options.get("softcap"), "dropout": options.get("dropout") or 0.0}
+        extra = sorted(name for name, each in options.items() if isinstance(each, Tensor) and name not in UNDERSTOOD)
+        fault = f"its attention also takes {', '.join(extra)}" if extra else None
+        if (tree := mask.tree if isinstance(mask, _Mask) else _CURRENT.get(None)) is None:
+            if fault or (mask is None and len(options.get("cu_seq_lens_q", ())) > 2):
+                fault = fault or "it has cu_seq_lens_q and no mask"
+                raise ValueError(f"our attention cannot serve this model: {fault}")
+            causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+            index = index_of(mask, causal, sequences, tokens, key.shape[2], step, q.device)
+            result = _module(settings | fields).forward(q, k, v, index, None, sinks)
+            return result.unflatten(0, (sequences, tokens)), None
+        tree.layers.add(module)
+        if not isinstance(mask, _Mask):
+            fault = "it makes its own attention mask"
+        elif len(k) != len(q):
+            fault = "its attention has more keys than there are tokens"
+        tree.fault = tree.fault or fault
+        result = q.new_zeros(*q.shape[:2], v.shape[2]) if tree.fault else tree.attend(mask, q, k, v, sinks, fields)
+        return result[None].contiguous(), None

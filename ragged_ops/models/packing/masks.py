@@ -11,23 +11,17 @@ from ragged_ops.key_index import KeyIndex
 def index_for(
     mask: Tensor | None, is_causal: bool, rows: int, queries: int, keys: int, step: int, device: torch.device
 ) -> KeyIndex:
-    """For `rows` sequences whose keys start `step` rows apart. The layers of a pass share the result."""
+    """For `rows` sequences whose keys start `step` rows apart."""
     if mask is None:
         return _unmasked(is_causal, rows, queries, keys, step, device)
-    known, key = vars(mask).setdefault("_ragged_ops_indices", {}), (rows, queries, keys, step, device)
-    if key not in known:
-        known[key] = _of_mask(_visible(mask)[:, 0, :, :keys].to(device).expand(rows, queries, keys), step)
-    return known[key]  # type: ignore[no-any-return]
+    return _of_mask(_visible(mask)[:, 0, :, :keys].to(device).expand(rows, queries, keys), step)
 
 
 @lru_cache(maxsize=8)
 def _unmasked(is_causal: bool, rows: int, queries: int, keys: int, step: int, device: torch.device) -> KeyIndex:
     """As in `scaled_dot_product_attention`, where the first query lines up with the first key."""
-    counts = (
-        torch.arange(1, queries + 1, device=device)
-        if is_causal and queries > 1
-        else torch.full((queries,), keys, device=device)
-    )
+    is_stepped = is_causal and queries > 1
+    counts = torch.arange(1, queries + 1, device=device) if is_stepped else torch.full((queries,), keys, device=device)
     first = (torch.arange(rows, device=device) * step).repeat_interleave(queries)
     return KeyIndex(first, first + counts.repeat(rows))
 
