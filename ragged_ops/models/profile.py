@@ -38,6 +38,7 @@ class Findings:
     """Why sequences may not run together in a way, by its name in `Passes`."""
     checked: dict[tuple[str, str], int] = field(default_factory=dict)
     """For each way, the largest sizes that passed."""
+    may_skip_last_mlp: bool = False
     counts_padding: bool | None = None
     row_keywords: set[str] | None = None
     """Those with which the model's own attention keeps the samples of a row apart."""

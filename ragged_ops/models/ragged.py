@@ -11,12 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ragged_ops.batch import RaggedBatch
 from ragged_ops.models.packing.packs import Pack, Scored, make_groups, make_tree
-from ragged_ops.models.packing.passes import CACHES
+from ragged_ops.models.packing.passes import CACHES, ROUTED
 from ragged_ops.models.recipe import Recipe, joined
 from ragged_ops.models.runner import FILLER, Runner
 from ragged_ops.models.sharding import is_sharded, largest_of_ranks, transformer_in, unwrapped
 
-ROUTED = "output_router_logits"
 OURS_TO_SET = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "logits_to_keep", "use_cache"}
 PASS_COST = 128
 """How many tokens a shared prompt must save to be worth passes of its own."""

@@ -5,7 +5,14 @@ from typing import Any
 import torch
 
 from ragged_ops.models.packing.attention import Unpackable
-from ragged_ops.models.packing.check import check_cache, check_leaks, check_pack, random_ids, reads_ahead
+from ragged_ops.models.packing.check import (
+    check_cache,
+    check_leaks,
+    check_pack,
+    may_skip_last_mlp,
+    random_ids,
+    reads_ahead,
+)
 from ragged_ops.models.packing.lengths import context_length, steady_length
 from ragged_ops.models.packing.packs import Pack, Scored, make_tree
 from ragged_ops.models.packing.passes import Passes
@@ -34,7 +41,7 @@ class Runner:
                 self._examine(self.passes())
 
     def passes(self) -> Passes:
-        return Passes(self.model, self.profile)
+        return Passes(self.model, self.profile, unscored=0 if self.findings.may_skip_last_mlp else None)
 
     @property
     def obstacle(self) -> str | None:
@@ -117,6 +124,7 @@ class Runner:
             if self.model.training and getattr(self.model.get_input_embeddings(), "neftune_noise_alpha", None):
                 raise Unpackable("NEFTune scales its noise by the length of the row")
             check_leaks(passes)
+            self.findings.may_skip_last_mlp = may_skip_last_mlp(passes)
         except Unpackable as error:
             self.findings.obstacles["packed"] = str(error)
             if reads_ahead(passes):

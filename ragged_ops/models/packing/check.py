@@ -72,6 +72,16 @@ def check_leaks(passes: Passes, row_inputs: Callable[[Pack], dict[str, Any]] | N
         raise Unpackable("its samples read each other")
 
 
+def may_skip_last_mlp(passes: Passes) -> bool:
+    """Leave NaN in the rows that it skips. A model that runs its layers again carries that to the scored row."""
+    (ids,) = random_ids(passes.model, 1)
+    skipping = Passes(passes.model, passes.profile, unscored=math.nan)
+    try:
+        return not attempt(skipping.packed, make_tree({0: Scored(ids, [len(ids) - 1])})).inputs.isnan().any()
+    except Unpackable:
+        return False
+
+
 def check_cache(passes: Passes) -> None:
     """A cache may hold the right values and still cut the gradient of the prompt that made them."""
     prompt, *endings = random_ids(passes.model, 3)

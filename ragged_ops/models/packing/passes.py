@@ -20,6 +20,7 @@ from ragged_ops.models.sharding import replays_layers, transformer_in
 
 CACHES = ("cache", "past_key_values", "cache_params")
 """What models and releases call their cache."""
+ROUTED = "output_router_logits"
 
 Places = Iterable[tuple[int, int]]
 """Tokens of a pass, by row and column."""
@@ -28,8 +29,10 @@ Places = Iterable[tuple[int, int]]
 class Passes:
     """The passes of one piece of work. Each gives the logits of its scored tokens, sequence by sequence."""
 
-    def __init__(self, model: Any, profile: Profile) -> None:
+    def __init__(self, model: Any, profile: Profile, unscored: float | None = None) -> None:
         self.model, self.profile, self._head = model, profile, model.get_output_embeddings()
+        self.unscored = unscored
+        """What the last MLP gives the rows of a pack that are not scored. If None, it runs on them too."""
         self.call: Callable[..., Any] = model
         """What runs the model, such as the DDP that wraps it."""
         self.gives_hidden = self._head is None and not model.can_generate()
@@ -59,10 +62,12 @@ class Passes:
             return self.in_a_row(pack, **inputs)
 
     def _last_mlp_on(self, rows: list[int]) -> Installation:
-        """No attention follows the last layer's MLP, so it runs only on the rows that are scored."""
+        """Where no attention follows the last layer's MLP, it runs only on the rows that are scored."""
         layers = getattr(self.model.get_decoder(), "layers", None) or [None]
         mlp: Any = getattr(layers[-1], "mlp", None)
-        if mlp is None or hasattr(mlp, "experts") or replays_layers(self.model):  # a router's loss reads every row
+        # A router's loss reads every row.
+        routes = hasattr(mlp, "experts") or hasattr(self.model.config.get_text_config(), ROUTED)
+        if self.unscored is None or mlp is None or routes or (torch.is_grad_enabled() and replays_layers(self.model)):
             return Installation()
         own, index = mlp.forward, self._tensor([rows])[0]
 
@@ -70,7 +75,8 @@ class Passes:
             if others or options or x.ndim != 3:
                 return own(x, *others, **options)
             some = own(x[:, index.to(x.device)])
-            return some.new_zeros(*x.shape[:2], some.shape[2]).index_copy(1, index.to(some.device), some)
+            every = some.new_full((*x.shape[:2], some.shape[2]), self.unscored)
+            return every.index_copy(1, index.to(some.device), some)
 
         return Installation((mlp, {"forward": forward}))
 

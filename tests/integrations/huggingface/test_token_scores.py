@@ -14,7 +14,7 @@ from ragged_ops.integrations.huggingface import fuse_head, token_scores
 from ragged_ops.models.packing.attention import packed_attention
 from ragged_ops.models.packing.packs import Scored, make_tree
 from ragged_ops.models.profile import Profile
-from tests.tiny_models import ALONE, LONGROPE, PACKED, VOCAB, own_logprobs, ragged, tiny_model, watch_rows
+from tests.tiny_models import ALONE, EXPERTS, LONGROPE, PACKED, VOCAB, own_logprobs, ragged, tiny_model, watch_rows
 
 A, B, C, D = torch.randint(3, VOCAB - 8, (4, 30), generator=torch.Generator().manual_seed(0)).tolist()
 TREE = [
@@ -100,6 +100,30 @@ def test_the_last_mlp_runs_only_on_rows_that_are_scored():
     model.model.layers[-1].mlp.down_proj.register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[1]))
     token_scores(model, *ragged([(A + B[:3], 30), (A + C[:3], 30)]))
     assert rows[-1] == 5
+
+
+@pytest.mark.parametrize("order", [(0, 1, 0, 1), (1, 1)])
+@pytest.mark.parametrize("checkpoints_at_first", [False, True])
+def test_a_last_mlp_that_attention_follows_runs_on_every_row(order, checkpoints_at_first):
+    model = tiny_model("llama", num_hidden_layers=len(order)).train()
+    model.model.layers = torch.nn.ModuleList(model.model.layers[index] for index in order)
+    _, rows = watch_rows(model)
+    if checkpoints_at_first:
+        model.gradient_checkpointing_enable()
+    token_scores(model, *ragged([(A + B, 1), (A + C, 1)]))  # no smaller pack is checked after this one
+    for layer in model.model.layers:
+        layer.gradient_checkpointing = False
+    assert_as_alone(model, [(A + B[:3], 30), (A + C[:3], 30)])
+    assert rows[1] == 34  # it is still packed
+
+
+def test_a_last_mixture_with_no_experts_attribute_routes_every_row():
+    model, sequences = tiny_model("jetmoe", head_dim=None, kv_channels=8, **EXPERTS), [(A + B[:3], 30), (A + C[:3], 30)]
+    ids, batch = ragged(sequences)
+    expected = model(ids.view(2, -1), labels=ids.view(2, -1), output_router_logits=True).aux_loss
+    _, rows = watch_rows(model)
+    assert_close(token_scores(model, ids, batch, output_router_logits=True).aux_loss, expected)
+    assert rows == [36]
 
 
 def test_each_node_of_the_tree_runs_once():
