@@ -116,5 +116,6 @@ def _ragged_stops(is_stop: Tensor, batch: RaggedBatch) -> Stops:
     kept = torch.zeros_like(is_stop)
     kept[: batch.num_tokens] = inside = places < lengths[sequences]
     flags = None if flags is None else flags[inside]
-    cut = RaggedBatch.from_lengths(lengths, batch.prompt_lens, batch.offsets, loss_mask=flags)
+    offsets = batch.offsets if batch.has_offsets else None
+    cut = RaggedBatch.from_lengths(lengths, batch.prompt_lens, offsets, loss_mask=flags)
     return Stops(first.where(finished, -1), batch.sum(inside & generated), kept, cut, kept[batch.scored_tokens])

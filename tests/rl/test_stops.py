@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ragged_ops import RaggedBatch, rl
+from ragged_ops import RaggedBatch, SampleConfig, build, rl
 
 STOPS = {2, 9}
 SEQUENCES = st.lists(st.tuples(*[st.lists(st.sampled_from([2, 4, 5, 9]), max_size=4)] * 2), max_size=4)
@@ -11,6 +11,17 @@ SEQUENCES = st.lists(st.tuples(*[st.lists(st.sampled_from([2, 4, 5, 9]), max_siz
 
 def through_first_stop(completion):
     return completion[: next((place + 1 for place, token in enumerate(completion) if token in STOPS), None)]
+
+
+def test_the_cut_batch_has_offsets_only_if_it_was_given_them():
+    sample, logits = build(SampleConfig(vocab_size=8)), torch.zeros(2, 8)
+    plain, placed = (
+        rl.find_stops(torch.tensor([4, 5]), STOPS, RaggedBatch.from_lengths([1, 1], offsets=offsets)).batch
+        for offsets in (None, [0, 0])
+    )
+    sample(logits, placed, seed=1)
+    with pytest.raises(ValueError, match="give the batch offsets"):
+        sample(logits, plain, seed=1)
 
 
 def test_each_completion_ends_at_its_first_stop():
