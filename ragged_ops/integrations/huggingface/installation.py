@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin
 
+from ragged_ops.configs.base import UNSTATED
 from ragged_ops.configs.file import AnyConfig, as_config
 from ragged_ops.integrations.huggingface.batching import batching_changes
 from ragged_ops.integrations.huggingface.generation import generate, why_unserved
@@ -29,7 +30,8 @@ def install(model: nn.Module, config: AnyConfig = None, *, batch_invariant: bool
     lasts until `undo()`, or until the end of a `with` block.
     """
     inner, ops = causal_lm_in(model), as_config(config, batch_invariant=batch_invariant)
-    check_selection(ops, [*OPS, *ops.in_the_backbone()], profile_of(inner).say, dtype=inner.dtype, device=inner.device)
+    facts = {"dtype": inner.dtype, "device": inner.device, "model_dim": UNSTATED}  # any width names the fused form
+    check_selection(ops, [*OPS, *ops.in_the_backbone()], profile_of(inner).say, **facts)
     installation = Installation().including(fuse_loss(inner))
     installation.including(install_in_backbone(inner, ops, profile_of(inner)))
     changes: dict[str, Any] = {CONFIG: ops}

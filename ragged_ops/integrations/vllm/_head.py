@@ -40,10 +40,11 @@ class Head:
         }
         for name in (name for name, is_set in obstacles.items() if is_set):
             raise UnservedError(name)
-        probe = torch.zeros(1, model.get_hidden_size(), dtype=model.dtype, device=runner.device)
+        width = model.get_hidden_size()
+        probe = torch.zeros(1, width, dtype=model.dtype, device=runner.device)
         for compute_logits in (runner.model.compute_logits, runner.model_state.compute_sample_logits):
             self.logits(compute_logits, probe)
-        check_selection(ops, ("sample", "logprob"), say, dtype=model.dtype, device=runner.device)
+        check_selection(ops, ("sample", "logprob"), say, dtype=model.dtype, device=runner.device, model_dim=width)
         if ops.batch_invariant:
             say("in vLLM only the head is batch-invariant. The model's layers run vLLM's own kernels.")
 

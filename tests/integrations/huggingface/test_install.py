@@ -10,7 +10,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from ragged_ops.backends.torch.head import TorchKernels
 from ragged_ops.integrations import huggingface as hf
 from ragged_ops.integrations.huggingface.batching import COPY_STEP
-from ragged_ops.registry import SelectionError
+from ragged_ops.registry import SelectionError, registries
 from tests.tiny_models import own_scores, ragged, tiny_model, watch_logits
 
 PROMPTS = [[1, *range(4 + start, 4 + start + length)] for start, length in ((0, 40), (3, 5), (9, 21), (2, 1))]
@@ -75,6 +75,14 @@ def test_a_config_that_cannot_run_changes_nothing(model, caplog):
         hf.install(model, {"sample": {"backend": "triton"}})
     with hf.install(model, {"sample": {"top_p": 0.5}}):
         assert "sample.top_p will not be read" in caplog.text
+
+
+@pytest.mark.parametrize("op", ["sample", "logprob"])
+def test_a_fault_of_the_fused_form_is_found_at_install(model, op, monkeypatch):
+    backend = registries()[op].backends["torch"]
+    monkeypatch.setattr(backend, "faults", lambda _, config: ["is wrong when fused"] if config.model_dim else [])
+    with pytest.raises(SelectionError, match="is wrong when fused"):
+        hf.install(model, {op: {"backend": "torch"}})
 
 
 @pytest.mark.parametrize(
