@@ -151,7 +151,12 @@ def strict_json(value: Any) -> str:
     try:
         return to_json(value, allow_nan=False)
     except ValueError:
-        return to_json(_finite(value), allow_nan=False)
+        return to_json(finite(value))
+
+
+def finite(value: Any) -> Any:
+    """In plain JSON values, with None for infinity and NaN."""
+    return json.loads(to_json(value), parse_constant=lambda _: None)
 
 
 def _as_text(value: Any) -> str:
@@ -159,14 +164,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return b64encode(value).decode()
     return str(value.isoformat() if hasattr(value, "isoformat") else value)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def common_prefix(first: Sequence[Any], second: Sequence[Any]) -> int:

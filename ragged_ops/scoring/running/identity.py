@@ -8,7 +8,9 @@ import json
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -68,9 +70,12 @@ def changes(saved: Record, job: Record) -> list[str]:
 
 @cache
 def release() -> str:
-    """A digest of the scorer's source. A change may read a record in another way, and none can go uncounted."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return _digest([zlib.crc32(path.read_bytes()) for path in sources])
+    """A digest of the package's source, since a change anywhere may change a score. A wheel has no C++ source."""
+    sources = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".cpp", ".h"))
+    versions = []
+    with suppress(metadata.PackageNotFoundError):
+        versions.append(metadata.version("ragged_ops"))
+    return _digest([*versions, *(zlib.crc32(path.read_bytes()) for path in sources)])
 
 
 def _default(option: str) -> Any:

@@ -21,7 +21,7 @@ from uuid import uuid4
 
 from ragged_ops.scoring.files.reading import COMPRESSED_NAME, STANDARD_INPUT, format_of, read_records
 from ragged_ops.scoring.files.source import Source
-from ragged_ops.scoring.records import FORWARD_FAILED, Entry, Record, scores_of, strict_json, to_json
+from ragged_ops.scoring.records import FORWARD_FAILED, Entry, Record, finite, scores_of, strict_json, to_json
 from ragged_ops.scoring.running.identity import changes, job_file, load_job, release, save_job
 
 Score = Callable[[Iterable[Entry]], Iterator[Record]]
@@ -105,7 +105,7 @@ class FileOutput:
             _lock(file, self.path)
             if resumes and (load_job(self.path) or {}).get("release") != release():
                 logging.getLogger("ragged_ops.scoring").warning(_ANOTHER_RELEASE, self.path)
-                # It may have read a record in another way. A file's digest vouches for it, but a stream has none.
+                # It may have left out a field. A file's digest vouches for the input, but a stream has none.
                 yield from self._replace(job, self._with_kept(entries, lambda _: False, exactly=is_stream), score)
             elif resumes and not all(_is_final(record) for record, _ in self._old()):
                 yield from self._replace(job, self._with_kept(entries, _is_final, exactly=True), score)
@@ -116,6 +116,8 @@ class FileOutput:
                 for _, record, length in self._matched(entries, exactly=True) if resumes else ():
                     size += length
                     yield record, True
+                if size > os.fstat(file.fileno()).st_size:  # the last line lacks its end
+                    _append(file, b"\n", self._journal, _RESUME)
                 file.truncate(size)
                 if not resumes:
                     self._start(whole)
@@ -162,12 +164,12 @@ class FileOutput:
             return
         with self._journal.open("rb") as file:
             for line in file:
-                if not line.endswith(b"\n") or b"\0" in line:  # a power cut can leave zeros
-                    return
                 record = None
                 with suppress(ValueError, RecursionError):
                     record = json.loads(line)
-                yield record if isinstance(record, dict) else {}, line
+                if record is None and (not line.endswith(b"\n") or b"\0\0" in line):  # a power cut can leave zeros
+                    return
+                yield record if isinstance(record, dict) else {}, line.removesuffix(b"\n") + b"\n"
 
     def _matched(self, entries: Iterator[Entry], exactly: bool) -> Iterator[tuple[Entry, Record, int]]:
         """Each old record with its entry and its line's size. It must be the input's record at that place."""
@@ -175,11 +177,12 @@ class FileOutput:
             entry = next(entries, None)
             error = old.get("error") if None in scores_of(old) else None
             record = entry.scored(old.get("scores"), error) if entry else {}
-            if exactly:
-                is_same = _line(self._dump(record)) == line if line else _without_nulls(record) == _without_nulls(old)
-            else:  # a field that someone added would be lost
-                is_same = _without_nulls(old).keys() <= record.keys()
-            if entry is None or not is_same:
+            if exactly and line:
+                is_same = _line(self._dump(record)) == line
+            else:
+                written = record if exactly else {name: record.get(name) for name in old}
+                is_same = _without_nulls(finite(written)) == _without_nulls(finite(old))
+            if entry is None or not old or not is_same:
                 raise ValueError(
                     f"cannot resume {self.path}: line {number} of {self._journal if line else self.path} is not the "
                     f"input's record {number}, so one of the two was changed. {_START_AGAIN}"
@@ -221,9 +224,9 @@ def _is_final(record: Record) -> bool:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet has null for each key that only other records have. NaN goes too, since it equals nothing."""
+    """Parquet has null for each key that only other records have."""
     if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None and item == item}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
