@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ragged_ops.scoring.layouts.paths import find
-from ragged_ops.scoring.records import Entry, Record, RecordError, plain_name, scores_of
+from ragged_ops.scoring.layouts.datasets import pair_keys
+from ragged_ops.scoring.layouts.paths import child, find, roots, spelled
+from ragged_ops.scoring.records import Cell, Entry, Record, RecordError, scores_of
 
 PAIR = ["chosen", "rejected"]
 VERDICTS = ("wrong", "tied", "answer_missing", "answer_unmatched", "answer_ambiguous")
@@ -37,7 +38,7 @@ def labels_of(record: Mapping[str, Any]) -> list[str]:
     given = [each.get("label") if isinstance(each, Mapping) else None for each in scores]
     if any(given):
         return [str(label or f"completion {number}") for number, label in enumerate(given, 1)]
-    if len(scores) == 2 and all(any(plain_name(str(name)).startswith(side) for name in record) for side in PAIR):
+    if len(scores) == 2 and pair_keys(record):
         return list(PAIR)
     return [f"completion {number}" for number in range(1, len(scores) + 1)] if len(scores) != 1 else [""]
 
@@ -45,10 +46,23 @@ def labels_of(record: Mapping[str, Any]) -> list[str]:
 def value_at(record: Mapping[str, Any], path: str) -> Any:
     """In Python's own types. A whole number is an integer, as it was before a table made it a float."""
     try:
-        value = Entry("", {path: find(record, path)}).values[path]
+        if (value := find(record, path)) is None:
+            value = spelled(find({name: _opened(child(record, name)) for name in roots(path)}, path))
     except RecordError:  # two fields could be meant
         return None
+    value = Entry("", {path: value}).values[path]
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _opened(value: Any) -> Any:
+    """So that a path can go on inside it: a scored record has a table's JSON as text, and its maps as pairs."""
+    if isinstance(value, Mapping):
+        return {name: _opened(item) for name, item in value.items()}
+    if not isinstance(value, list):
+        return Cell(value) if isinstance(value, str) else value
+    if all(isinstance(each, list | tuple) and len(each) == 2 and isinstance(each[0], str | int) for each in value):
+        return {str(name): _opened(item) for name, item in value}
+    return list(map(_opened, value))
 
 
 def judge(record: Mapping[str, Any], answer: str | None) -> Verdict:
@@ -119,6 +133,8 @@ def _judge_choices(verdict: Verdict, scores: Sequence[Record], answer: Any, labe
     """The answer may be a choice's text, or its label, letter or index. All of these that fit must agree."""
     given = "" if answer is None else str(answer).strip()
     texts = list(map(_text, scores))
+    if given.startswith('"') and given not in texts:  # as a column of JSON holds a text
+        given = str(spelled(Cell(given))).strip()
     named = {index for index, text in enumerate(texts) if text == given}
     named = named or {index for index, text in enumerate(texts) if text.casefold() == given.casefold()}
     if isinstance(labels, list) and given in (labels := list(map(str, labels))):

@@ -17,8 +17,9 @@ from ragged_ops.scoring.files import csv as csv_format
 from ragged_ops.scoring.files import json as json_format
 from ragged_ops.scoring.files.reading import read_records
 from ragged_ops.scoring.files.source import shards_in
-from ragged_ops.scoring.layouts.presets import COLUMNS
+from ragged_ops.scoring.layouts.fields import Fields
 
+COLUMNS = Fields().columns
 RECORDS = [
     {"id": "1", "prompt": 'Say "hi",\nplease; now', "completion": " café\u2028"},
     {"id": "2", "prompt": "Agent\t", "completion": "042"},
@@ -94,6 +95,23 @@ def test_a_row_that_holds_a_fields_name_is_not_the_header(read):
     with pytest.raises(ValueError, match="no header names a field"):
         read("a.csv", "question,answer\nA PNG holds?,image\nA TXT holds?,text\nThe sky?,blue\n")
     assert len(read("a.csv", "Run 3, final\nprompt,completion\na,b\n")) == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["word,text\nhello,hi\ninput,output\nbye,so\n", ",text,kind,by\n0,hi,,x\n1,input,output,y\n2,so,z,z\n"],
+)
+def test_a_row_of_fields_names_does_not_hide_the_rows_above_it(read, content):
+    assert len(read("a.csv", content)) == 3
+
+
+def test_lines_above_the_header_are_named_once(read, caplog):
+    read("plain.csv", "sep=,\n\n" + table())
+    for _ in range(2):
+        assert len(read("a.csv", "q,a\n1,2\ninput,output\n3,4\n")) == 1
+    (message,) = caplog.messages
+    assert "a.csv: line 3 is taken for the header" in message
+    assert "'q,a'" in message
 
 
 @pytest.mark.parametrize("content", [" prompt , completion \na, b", "prompt, completion\na, b\nc,d"])

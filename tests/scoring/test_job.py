@@ -1,15 +1,20 @@
 """One output holds one model and one reading of its input."""
 
 import json
+import math
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from ragged_ops.scoring import Job, Scorer
+from ragged_ops.scoring import Job, Scorer, Totals
 from ragged_ops.scoring.files.reading import read_records
+from ragged_ops.scoring.layouts.presets import PRESETS, Preset
+from ragged_ops.scoring.layouts.values import found
+from ragged_ops.scoring.running import identity
 from tests.tiny_models import id_records, tiny_model, tiny_tokenizer
 
 RECORDS = id_records(*[(6, 3, 9)] * 6)
@@ -121,12 +126,97 @@ def test_another_releases_output_stays_until_the_new_one_is_whole(output, monkey
     assert (job.run(scorer).records, job.kept) == (12, 12)
 
 
-def test_a_field_that_was_added_to_another_releases_output_is_not_lost(monkeypatch):
+EDITS = {
+    "a new field": lambda text: text.replace('{"prompt_ids"', '{"mine": 1, "prompt_ids"').encode(),
+    "another value": lambda text: text.replace('"reward": 0', '"reward": 1').encode(),
+    "a null": lambda text: text.replace('"reward": 0', '"reward": null').encode(),
+    "a note that is not JSON": lambda text: text.replace("\n", " # check\n", 1).encode(),
+    "a last line with no end": lambda text: f'{text[:-2]}, "mine": 1}}'.encode(),
+    "UTF-16": lambda text: text.replace('"reward": 0', '"reward": 1').encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("release", ["the same", "a later"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_the_output_is_not_lost(edit, release, monkeypatch):
+    Path("in.jsonl").write_text("".join(json.dumps(record | {"reward": 0}) + "\n" for record in RECORDS[:2]))
     Job("in.jsonl", "out.jsonl").run(scorer := Scorer(tiny_model("llama")))
-    Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace('{"prompt_ids"', '{"mine": 1, "prompt_ids"'))
-    monkeypatch.setattr("ragged_ops.scoring.running.identity.release", lambda: "later")
+    Path("out.jsonl").write_bytes(edited := EDITS[edit](Path("out.jsonl").read_text()))
+    if release == "a later":
+        monkeypatch.setattr("ragged_ops.scoring.running.output.release", lambda: "later")
     with pytest.raises(ValueError, match="one of the two was changed"):
         Job("in.jsonl", "out.jsonl", resume=True).run(scorer)
+    assert Path("out.jsonl").read_bytes() == edited
+
+
+def test_another_releases_parquet_output_resumes_unless_a_value_was_edited(monkeypatch):
+    records = [RECORDS[0] | {"reward": 0, "values": [math.nan], "by": {"a": 1}}, RECORDS[1] | {"by": {"b": 0.5}}]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    with monkeypatch.context() as earlier:
+        earlier.setattr(identity, "release", lambda: "earlier")
+        Job("in.jsonl", "out.parquet").run(scorer := Scorer(tiny_model("llama")))
+    table, job = pq.read_table("out.parquet"), Job("in.jsonl", "out.parquet", resume=True)
+    pq.write_table(table.drop_columns("reward").append_column("reward", [[1, None]]), "out.parquet")
+    with pytest.raises(ValueError, match="one of the two was changed"):
+        job.run(scorer)
+    pq.write_table(table, "out.parquet")
+    assert (job.run(scorer).records, job.kept) == (2, 0)
+
+
+@pytest.mark.parametrize("name", ["scoring/job.py", "models/runner.py", "backends/native/csrc/sample.cpp", "version"])
+def test_a_change_anywhere_in_the_package_makes_another_release(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "__file__", str(tmp_path / "scoring/running/identity.py"))
+    before = identity.release.__wrapped__()
+    if name == "version":
+        monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
+    else:
+        Path(name).parent.mkdir(parents=True)
+        Path(name).write_text("changed")
+    assert identity.release.__wrapped__() != before
+
+
+@pytest.mark.parametrize(
+    ("record", "fields", "is_pair"),
+    [
+        ({"responses": ["c", "d"], "chosen_index": 1, "rejected_index": 0}, {}, False),
+        ({"responses": ["c", "d"], "chosen": "d", "rejected": "c"}, {}, False),
+        ({"new": ["c", "d"], "chosen": "e", "rejected": "f"}, {"completion": "new[]"}, False),
+        ({"Chosen": "c", "Rejected": "d"}, {}, True),
+        ({"prompt_ids": [1], "chosen_input_ids": [5], "rejected_input_ids": [6]}, {}, True),
+    ],
+)
+def test_only_a_scored_pair_has_an_accuracy(record, fields, is_pair):
+    Path("in.jsonl").write_text(json.dumps(({} if "prompt_ids" in record else {"prompt": "e"}) | record))
+    figures = Job("in.jsonl", "out.jsonl", fields=fields).run(Scorer(tiny_model("llama"), tiny_tokenizer())).figures()
+    assert (figures["completions"], "accuracy" in figures) == (2, is_pair)
+
+
+def test_an_added_presets_columns_mark_a_header(monkeypatch):
+    quill = Preset(lambda row: found(row, prompt="ask", completion="draft"), lambda row: "ask" in row, "ask draft")
+    monkeypatch.setitem(PRESETS, "quill", quill)
+    Path("in.csv").write_text("ask,draft\nc,d\n")
+    assert Job("in.csv", "out.jsonl").run(Scorer(tiny_model("llama"), tiny_tokenizer())).tokens == 1
+
+
+@pytest.mark.parametrize("kind", ["map", "json", "map of json", "cell"])
+def test_a_summarys_paths_reach_into_any_column_in_the_input_and_the_output(kind):
+    meta, path = {"gold": "B", "subject": "bees"}, Path("in.csv" if kind == "cell" else "in.parquet")
+    if kind == "cell":
+        path.write_text(f'prompt,a,b,meta\nc,d,e,"{meta}"\n')
+    else:
+        column = {
+            "map": pa.array([meta], pa.map_(pa.string(), pa.string())),
+            "json": pa.array([json.dumps(meta)], pa.json_()),
+            "map of json": pa.MapArray.from_arrays([0, 2], list(meta), pa.array(['"B"', "7"], pa.json_())),
+        }[kind]
+        pq.write_table(pa.table({"prompt": ["c"], "a": ["d"], "b": ["e"], "meta": column}), path)
+    job = Job(path, "out.jsonl", fields={"completion": "a,b", "answer": "meta.gold"}, group_by="meta.subject")
+    figures = job.run(Scorer(tiny_model("llama"), tiny_tokenizer())).figures()
+    assert figures["answer_accuracy"]["records"] == 1
+    assert str(figures["groups"][0]["value"]) == ("7" if kind == "map of json" else "bees")
+    again = Totals(answer="meta.gold", group_by="meta.subject")
+    again.add(json.loads(Path("out.jsonl").read_text()))
+    assert again.figures() == figures
 
 
 @OUTPUTS

@@ -60,6 +60,11 @@ def test_pairs_are_won_lost_or_tied():
         assert list(figures[name].values()) == pytest.approx(expected)
 
 
+def test_stored_scores_are_no_pair_for_keys_that_only_resemble_one():
+    for keys in ({"chosen_index": 1, "rejected_index": 0}, {"chosen": None, "rejected": None}):
+        assert "accuracy" not in figures_of([keys | {"scores": [scores(-1.0, "a"), scores(-2.0, "b")]}])
+
+
 def test_the_same_text_after_different_prompts_is_no_tie():
     assert figures_of([pair(scores(-1.0), scores(-2.0))])["accuracy"]["value"] == 1
 

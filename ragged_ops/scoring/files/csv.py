@@ -1,9 +1,11 @@
 """CSV and TSV. Every cell stays the text that it is: "042" is not 42, and a leading space is a token."""
 
 import csv
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import chain, islice
 from reprlib import repr as brief
 from typing import TextIO
@@ -24,7 +26,7 @@ HEADER_LINES = 20
 """The header is looked for in this many lines: titles and notes may come before it."""
 
 
-def read(file: TextIO, delimiter: str, columns: Collection[str]) -> Iterator[Entry]:
+def read(file: TextIO, delimiter: str, columns: Collection[str], source: str) -> Iterator[Entry]:
     """`columns` are names by which to know the header. `delimiter` holds unless the header shows another."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
     lines = _lines(file)
@@ -32,6 +34,8 @@ def read(file: TextIO, delimiter: str, columns: Collection[str]) -> Iterator[Ent
     if not "".join(opening).strip():
         return
     skipped, delimiter = _find_header(opening, delimiter, columns)
+    if titles := [line.strip() for line in opening[:skipped] if line.strip() and not line.startswith("sep=")]:
+        _warn_of_titles(source, skipped + 1, brief(titles[0]))
     _refuse_spaced_cells(opening[skipped:], delimiter)
     rows = _rows(chain(opening[skipped:], lines), delimiter, skipped)
     place, header = next(rows)
@@ -51,6 +55,12 @@ def read(file: TextIO, delimiter: str, columns: Collection[str]) -> Iterator[Ent
         else:
             given = zip(names, header, cells, strict=False)
             yield Entry(place, {name: Cell(cell) for name, heading, cell in given if heading or cell})
+
+
+@cache  # a job reads its input twice
+def _warn_of_titles(source: str, header: int, first: str) -> None:
+    message = "%s: line %d is taken for the header, so the lines above it, which start with %s, are not read."
+    logging.getLogger("ragged_ops.scoring").warning(message, source, header, first)
 
 
 def _lines(file: TextIO) -> Iterator[str]:
@@ -74,7 +84,7 @@ def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tupl
             is_row = count < len(cells) == len(above) and all(cell.strip() for cell in above)
             named[index, delimiter] = 0 if is_row else count
         best = max(named, key=named.__getitem__)
-        if named[best] and not _is_whole_row(line, best[1]):
+        if named[best] and (not _is_whole_row(line, best[1]) or _begins_a_table(lines[best[0] :], best[1])):
             break
     if not named[best]:
         first = brief(next(line.strip() for line in lines if line.strip()))
@@ -83,6 +93,12 @@ def _find_header(lines: list[str], usual: str, columns: Collection[str]) -> tupl
             "Name its columns with --field prompt=COLUMN --field completion=COLUMN, or put a blank line after a title"
         )
     return best
+
+
+def _begins_a_table(lines: list[str], delimiter: str) -> bool:
+    """Whether a row as wide follows. A title is padded with empty cells, but pandas leaves only the first unnamed."""
+    header, *rows = (_cells(line, delimiter) for line in lines[:2])
+    return len(header) > 1 and all(map(str.strip, header[1:])) and any(len(row) == len(header) for row in rows)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

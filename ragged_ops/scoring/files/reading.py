@@ -93,7 +93,7 @@ def _read(file: Any, format: str, columns: Collection[str], path: Path) -> Itera
     newline = "" if format in ("csv", "tsv", "document") else None  # a cell and a document keep their line breaks
     with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline=newline) as decoded:
         if format in ("csv", "tsv"):
-            yield from csv.read(decoded, "," if format == "csv" else "\t", columns)
+            yield from csv.read(decoded, "," if format == "csv" else "\t", columns, str(path))
         elif format == "document":
             yield from _text_document(decoded, None if path == STANDARD_INPUT else path.name)
         else:

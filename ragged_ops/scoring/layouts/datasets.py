@@ -6,7 +6,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from ragged_ops.scoring.layouts.example import Example, Messages
-from ragged_ops.scoring.layouts.paths import Several, find, spelled
+from ragged_ops.scoring.layouts.paths import Several, find, plain, spelled
 from ragged_ops.scoring.layouts.trainers import chat_fields
 from ragged_ops.scoring.layouts.turns import conversation, decoded, function_tools, message, role_at, with_system
 from ragged_ops.scoring.layouts.values import SYSTEM, Source, Values, attempt, found, list_of, text_of, texts_in
@@ -21,7 +21,15 @@ ALPACA_OPENING = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 )
 ALPACA_WITH_INPUT = ", paired with an input that provides further context"
+_SIDE = re.compile("(chosen|rejected)(ids|inputids|messages|response)?")
 _SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant):")
+
+
+def pair_keys(record: Source) -> list[str]:
+    """The keys under which a record holds both sides of a pair, or none."""
+    matches = {key: _SIDE.fullmatch(plain(str(key))) for key, value in record.items() if value is not None}
+    sides = {key: match[1] for key, match in matches.items() if match}
+    return list(sides) if len(set(sides.values())) == 2 else []
 
 
 def is_preference(record: Source) -> bool:
@@ -118,12 +126,12 @@ def hh_rlhf(record: Source) -> Values:
     start, end = asked[-1].span()
     replies = [_transcript(text[start:]) for text in texts]
     # As one text, a reply with further turns would have the human's words scored.
-    plain = [text[end:] if len(turns) == 1 else None for text, turns in zip(texts, replies, strict=True)]
+    rests = [text[end:] if len(turns) == 1 else None for text, turns in zip(texts, replies, strict=True)]
     return {
         "prompt": _transcript(texts[0][:start]),
         "completion": Several(replies),
         "plain_prompt": texts[0][:end],
-        "plain_completion": Several(plain),
+        "plain_completion": Several(rests),
     }
 
 

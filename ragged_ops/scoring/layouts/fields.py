@@ -7,9 +7,10 @@ from itertools import chain, islice
 from reprlib import repr as brief
 from typing import Any
 
+from ragged_ops.scoring.layouts.datasets import pair_keys
 from ragged_ops.scoring.layouts.example import Example
 from ragged_ops.scoring.layouts.paths import Several, find, plain, roots
-from ragged_ops.scoring.layouts.presets import COLUMNS, DEFAULT, PRESETS, Preset, preset_of
+from ragged_ops.scoring.layouts.presets import BARE_REPLY, DEFAULT, PRESETS, Preset, preset_of
 from ragged_ops.scoring.layouts.prompts import PromptTemplate, Requests
 from ragged_ops.scoring.layouts.shapes import SHAPES, example_of, shape_of, typed
 from ragged_ops.scoring.layouts.trainers import SAME_NAME
@@ -76,7 +77,7 @@ class Fields:
     @property
     def columns(self) -> set[str]:
         """The top-level fields by which to know a table's header."""
-        return {*COLUMNS, *self._named}
+        return self._named.union(*(preset.columns.split() for preset in (*PRESETS.values(), BARE_REPLY)))
 
     def examples(self, entry: Entry) -> list[Example]:
         """One for each completion, and at least one."""
@@ -121,6 +122,10 @@ class Fields:
 
             if sound := _sound(examples):
                 refuse_unread(record, sound, self._asked, is_read)
+            unlabelled = len(examples) == 2 and not examples[0].label
+            if unlabelled and (keys := pair_keys(entry.record)) and not any(map(is_read, keys)):
+                # The summary would take them for the pair that stands beside them.
+                examples = [replace(each, label=f"completion {number}") for number, each in enumerate(examples, 1)]
         except RecordError as error:
             return [Example(entry.place, error, size=size)], False
         if len(siblings := tuple(examples := preset.together(examples))) > 1:

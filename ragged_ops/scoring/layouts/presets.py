@@ -73,7 +73,6 @@ PRESETS = {
 }
 """The layouts by name. The first that knows a record reads it."""
 BARE_REPLY = Preset(servers.openai, servers.is_reply, "choices", defers_to=_PAIRED, advice=_NO_REQUEST)
-COLUMNS = frozenset(name for preset in (*PRESETS.values(), BARE_REPLY) for name in preset.columns.split())
 
 
 def preset_of(record: Source) -> Preset:

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ragged_ops.scoring.files.reading import read_records
-from ragged_ops.scoring.layouts.presets import COLUMNS
+from ragged_ops.scoring.layouts.fields import Fields
 from tests.scoring.chat.conversations import assistant, call, user
 from tests.scoring.layouts.reading import ids, shown
 from tests.tiny_models import tiny_model, tiny_tokenizer
@@ -41,7 +41,7 @@ def test_a_writers_file_gives_what_its_records_give(table, writer, tmp_path):
     rows, path = TABLES[table], tmp_path / writer
     WRITERS[writer](rows, path)
     expected = list(map(shown, rows))
-    assert list(map(shown, read_records(path, columns=COLUMNS))) == expected
+    assert list(map(shown, read_records(path, columns=Fields().columns))) == expected
     if path.suffix == ".parquet":
         assert list(map(shown, pd.read_parquet(path).to_dict("records"))) == expected
 
