@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import wraps
 from threading import RLock
 from typing import Any
 from weakref import WeakSet
@@ -58,6 +59,11 @@ def original(table: Table, name: str) -> Any:
     while id(value) in below:
         value = below.pop(id(value))
     return None if value is _ABSENT else value
+
+
+def around(own: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """A method with the name and signature of `own`, which calls `ours(own, self, ...)`."""
+    return wraps(own)(lambda *args, **kwargs: ours(own, *args, **kwargs))
 
 
 class Installation:

@@ -260,6 +260,30 @@ def test_with_fixed_bits_the_importance_ratio_is_exactly_one(share, settings, tm
     assert "forward" not in vars(trainer.model.model)
 
 
+@pytest.mark.parametrize("name", ["GRPO", "RLOO", "DPO", "KTO", "SFT", "Distillation"])
+def test_an_evaluation_before_the_first_step_has_our_layers(name, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    data, seen = Dataset.from_dict(TRAINERS[name][0]), []
+    trainer = make_trainer(name, tmp_path, {"per_device_eval_batch_size": 4, "bf16": True}, eval_dataset=data)
+    layer = trainer.model.model.layers[0]
+    layer.register_forward_pre_hook(lambda *_: seen.append("forward" in vars(layer)))
+    with install(config={"batch_invariant": True}):
+        trainer.evaluate()
+        trainer.train()
+    assert set(seen) == {True}
+
+
+@pytest.mark.parametrize("name", ["DPO", "KTO"])
+def test_a_precomputed_reference_has_our_layers(name, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    reference, seen = other_model(), []
+    layer = reference.model.layers[0]
+    layer.register_forward_pre_hook(lambda *_: seen.append("forward" in vars(layer)))
+    with install(config={"batch_invariant": True}):
+        make_trainer(name, tmp_path, {"precompute_ref_log_probs": True, "bf16": True}, ref_model=reference).train()
+    assert set(seen) == {True}
+
+
 def test_a_trainer_that_generates_in_another_way_is_refused(monkeypatch):
     monkeypatch.delattr(trl.trainer.rloo_trainer, "unwrap_model_for_generation")
     with pytest.raises(RuntimeError, match="rloo_trainer generates in another way"):

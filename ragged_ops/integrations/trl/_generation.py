@@ -46,21 +46,14 @@ def _generating(
     prefill = shared_prefill(unwrapped(model)) if share else nullcontext()
     selection = Installation((causal_lm_in(model), {CONFIG: ops})) if ops else nullcontext()
     with selection, prefill, theirs(model, *args, **kwargs) as generator:
-        yield _WithOurSampler(generator) if ops else generator
+        ours = {"generate": partial(_sample, generator.generate)} if ops else {}
+        with Installation((generator, ours)):
+            yield generator
 
 
-class _WithOurSampler:
-    """Stands in for the model, so that only the trainer's own call of `generate` changes."""
-
-    def __init__(self, model: Any) -> None:
-        self._model = model
-
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if (draws := DRAWS.get()) is None:
-            return self._model.generate(*args, custom_generate=huggingface.generate, **kwargs)
-        result = self._model.generate(*args, custom_generate=huggingface.generate, outputs="logprobs", **kwargs)
-        draws.append(result.logprobs)
-        return result.sequences
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
+def _sample(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (draws := DRAWS.get()) is None:
+        return own(*args, custom_generate=huggingface.generate, **kwargs)
+    result = own(*args, custom_generate=huggingface.generate, outputs="logprobs", **kwargs)
+    draws.append(result.logprobs)
+    return result.sequences

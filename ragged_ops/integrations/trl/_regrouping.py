@@ -1,7 +1,7 @@
 """TRL shuffles completions over the micro-batches of a step, and only those in one micro-batch share their prompt."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,31 +10,26 @@ from trl.trainer import grpo_trainer, rloo_trainer
 
 from ragged_ops.integrations._hosts import TRL
 from ragged_ops.integrations.trl._seams import source
-from ragged_ops.models.patch import Change, Installation, original
+from ragged_ops.models.patch import Change, Installation, around, original
 
 SEAM = "split_tensor_dict"
 """What cuts a shuffled generation into micro-batches."""
-TRAINERS = {grpo_trainer.GRPOTrainer: grpo_trainer, rloo_trainer.RLOOTrainer: rloo_trainer}
+TRAINERS: dict[type, Any] = {grpo_trainer.GRPOTrainer: grpo_trainer, rloo_trainer.RLOOTrainer: rloo_trainer}
 SUMS = ("grpo", "sapo", "dr_grpo", "cispo", "dapo", "vespo", "luspo")
 """GRPO's losses in which a sequence's weight does not depend on the others of its micro-batch."""
 
 
 def regrouping_changes(is_shared: Callable[[], bool]) -> list[Change]:
-    def regrouping(kind: type, module: Any) -> Callable[..., Any]:
-        own = original(kind, "_prepare_inputs")
+    def prepare(kind: type, own: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        free, seam = _free_batches(trainer, kind) if is_shared() else 1, vars(TRAINERS[kind])
+        with Installation((seam, {SEAM: partial(_split, seam[SEAM], free)} if free > 1 else {})):
+            return own(trainer, *args, **kwargs)
+
+    methods = {kind: original(kind, "_prepare_inputs") for kind in TRAINERS}
+    for kind, own in methods.items():
         if f"{SEAM}(generation_batch" not in source(own):
             TRL.refuse(f"{kind.__name__} makes its micro-batches in another way")
-
-        @wraps(own)
-        def prepare(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            free = _free_batches(trainer, kind) if is_shared() else 1
-            ours = {SEAM: partial(_split, vars(module)[SEAM], free)} if free > 1 else {}
-            with Installation((vars(module), ours)):
-                return own(trainer, *args, **kwargs)
-
-        return prepare
-
-    return [(kind, {"_prepare_inputs": regrouping(kind, module)}) for kind, module in TRAINERS.items()]
+    return [(kind, {"_prepare_inputs": around(own, partial(prepare, kind))}) for kind, own in methods.items()]
 
 
 def _free_batches(trainer: Any, kind: type) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from ragged_ops.integrations.trl._seams import source
 from ragged_ops.models.packing.attention import Unpackable
 from ragged_ops.models.packing.packs import Pack
 from ragged_ops.models.padded import packed_decoder
-from ragged_ops.models.patch import Change, original
+from ragged_ops.models.patch import Change, around, original
 from ragged_ops.models.profile import Profile
 from ragged_ops.models.sharding import unwrapped
 
@@ -36,7 +35,7 @@ def sharing_changes() -> list[Change]:
                 TRL.refuse(f"{trainer.__name__}.{name} does not call its fused head")
     sharing = _Sharing()
     return regrouping_changes(lambda: not sharing.was_declined) + [
-        (trainer, {name: sharing.within(original(trainer, name)) for name in names})
+        (trainer, {name: around(original(trainer, name), sharing.within) for name in names})
         for trainer, names in METHODS.items()
     ]
 
@@ -57,15 +56,11 @@ class _Sharing:
     def __init__(self) -> None:
         self.was_declined, self._reported, self._say = False, False, Profile().say
 
-    def within(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def ours(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                for model in {unwrapped(each) for each in (trainer.model, trainer.ref_model) if each is not None}:
-                    stack.enter_context(self._calls_of(model))
-                return method(trainer, *args, **kwargs)
-
-        return ours
+    def within(self, own: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for model in {unwrapped(each) for each in (trainer.model, trainer.ref_model) if each is not None}:
+                stack.enter_context(self._calls_of(model))
+            return own(trainer, *args, **kwargs)
 
     @contextmanager
     def _calls_of(self, model: nn.Module) -> Iterator[None]:
