@@ -11,14 +11,9 @@ from typing import Any
 
 Record = dict[str, Any]
 
-MAX_RECORD_SIZE = 64 << 20
-"""In characters."""
 MAX_DEPTH = 64
 ITEM_SIZE = 32
 """About what Python spends on a number, or on a text beyond its characters."""
-TOO_LARGE = f"a record may have at most {MAX_RECORD_SIZE >> 20} Mi characters"
-TOO_DEEP = f"a record may be nested at most {MAX_DEPTH} deep"
-NOT_UTF8 = "not UTF-8 text"
 FORWARD_FAILED = "the model's forward failed"
 """The one error that says nothing about the record: with more memory, or a smaller batch, it may pass."""
 
@@ -135,11 +130,6 @@ def scores_of(record: Mapping[str, Any]) -> list[Any]:
 def plain_name(name: str) -> str:
     """A field's name however it was typed: " Prompt IDs", "promptIds" and "prompt_ids" are one."""
     return re.sub(r"[\s_\-\ufeff]+", "", name).casefold()
-
-
-def is_utf8(text: str) -> bool:
-    """Whether text that was decoded with `surrogateescape` was all UTF-8."""
-    return text.isascii() or not re.search("[\udc80-\udcff]", text)
 
 
 def to_json(value: Any, allow_nan: bool = True) -> str:

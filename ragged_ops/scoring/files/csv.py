@@ -10,16 +10,8 @@ from itertools import chain, islice
 from reprlib import repr as brief
 from typing import TextIO
 
-from ragged_ops.scoring.records import (
-    MAX_RECORD_SIZE,
-    NOT_UTF8,
-    TOO_LARGE,
-    Cell,
-    Entry,
-    RecordError,
-    is_utf8,
-    plain_name,
-)
+from ragged_ops.scoring.files.limits import MAX_RECORD_SIZE, NOT_UTF8, TOO_LARGE, is_utf8
+from ragged_ops.scoring.records import Cell, Entry, RecordError, plain_name
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 20

@@ -9,18 +9,11 @@ from typing import Any, TextIO
 
 import ijson
 
-from ragged_ops.scoring.records import (
-    MAX_DEPTH,
-    MAX_RECORD_SIZE,
-    NOT_UTF8,
-    TOO_DEEP,
-    TOO_LARGE,
-    Entry,
-    RecordError,
-    is_utf8,
-)
+from ragged_ops.scoring.files.limits import MAX_RECORD_SIZE, NOT_UTF8, TOO_LARGE, is_utf8
+from ragged_ops.scoring.records import MAX_DEPTH, Entry, RecordError
 
 CHUNK = 1 << 16
+TOO_DEEP = f"a record may be nested at most {MAX_DEPTH} deep"
 EXCERPT_SIZE = 200
 """How much of a record past a limit is kept, to recognise it by."""
 _DOCUMENT = re.compile(r"\s*(\[\s*([{\]]|$)|\{\s*$)")

@@ -35,9 +35,8 @@ def write(file: BinaryIO, records: Callable[[], Iterable[Record]], sources: Sequ
         )
     }
     types = _column_types(records(), copied)
-    as_json = [name for name, kind in types.items() if kind is None] + [
-        name for name in first_as_json if name in copied
-    ]
+    as_json = [name for name, kind in types.items() if kind is None]
+    as_json += [name for name in first_as_json if name in copied]
     fields = [*copied.values(), *(pa.field(name, kind or pa.string()) for name, kind in types.items())]
     schema = pa.schema(fields, {JSON_COLUMNS: json.dumps(as_json)})
     rows, batches = iter(records()), (batch for table in _tables(sources) for batch in table.batches)

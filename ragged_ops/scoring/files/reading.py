@@ -1,6 +1,7 @@
 """A file's name -> its records, each with its place in the file."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ragged_ops.scoring.files import csv
-from ragged_ops.scoring.records import MAX_RECORD_SIZE, NOT_UTF8, TOO_LARGE, Entry, is_utf8
+from ragged_ops.scoring.files.limits import MAX_RECORD_SIZE, NOT_UTF8, TOO_LARGE, is_utf8
+from ragged_ops.scoring.records import Entry
 
 STANDARD_INPUT = Path("-")
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "txt", "document")
@@ -22,7 +24,7 @@ ENDINGS = {name: name for name in FORMATS if name != "document"}
 ENDINGS |= {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "feather": "arrow", "arrows": "arrow"}
 UNREAD = ("xlsx", "xls", "ods", "zip", "tar", "tgz", "pkl", "pickle", "pt", "npy")
 COMPRESSED_NAME = re.compile(r"\.(gz|bz2|xz|zstd?)$", re.IGNORECASE)
-_OPENS_AS_JSON = re.compile(rb"""\s*(\[\s*)?\{\s*" """, re.VERBOSE)
+_OPENS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def _open_zstd(file: Any) -> Any:
@@ -69,8 +71,7 @@ def read_records(path: Path, format: str | None = None, columns: Collection[str]
                     f"{chosen.title()} has its own compression, so it cannot be in {compression}: unpack it"
                 )
             file = io.BufferedReader(COMPRESSIONS[compression][1](file)) if compression else file
-            file = file if chosen in COLUMNAR else io.BufferedReader(_AsUtf8(file))
-            if chosen == "txt" and not format and _OPENS_AS_JSON.match(file.peek(256)):
+            if chosen == "txt" and not format and _OPENS_AS_JSON.match(file.peek(256).decode(_codec(file), "ignore")):
                 chosen = "jsonl"
             yield from _read(file, chosen, columns, path)
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
@@ -91,42 +92,25 @@ def _read(file: Any, format: str, columns: Collection[str], path: Path) -> Itera
 
     # Bytes that are not UTF-8 are let through, so that the error can name their line.
     newline = "" if format in ("csv", "tsv", "document") else None  # a cell and a document keep their line breaks
-    with io.TextIOWrapper(file, "utf-8", "surrogateescape", newline=newline) as decoded:
+    with io.TextIOWrapper(file, _codec(file), "surrogateescape", newline=newline) as decoded:
         if format in ("csv", "tsv"):
             yield from csv.read(decoded, "," if format == "csv" else "\t", columns, str(path))
         elif format == "document":
-            yield from _text_document(decoded, None if path == STANDARD_INPUT else path.name)
+            named = {} if path == STANDARD_INPUT else {"file": path.name}
+            yield from _text_entry("line 1", decoded.read(MAX_RECORD_SIZE + 1), **named)
         else:
             yield from (_text_lines if format == "txt" else json.read)(decoded)
 
 
-class _AsUtf8(io.RawIOBase):
-    """A file in UTF-8, or in the UTF-16 that its byte-order mark names, as UTF-8 without the mark."""
-
-    def __init__(self, file: Any) -> None:
-        from webencodings import iter_decode  # an extra, which `--help` must not need
-
-        self._texts, _ = iter_decode(iter(file.read1, b""), "utf-8", "surrogateescape")
-        self._rest = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._rest or next(self._texts, "").encode(errors="surrogateescape")
-        size = min(len(data), len(buffer))
-        buffer[:size], self._rest = data[:size], data[size:]
-        return size
+def _codec(file: Any) -> str:
+    """Either one drops the byte-order mark."""
+    return "utf-16" if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
 
 
 def _text_lines(file: TextIO) -> Iterator[Entry]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
         text = line.removesuffix("\n").lstrip("\ufeff")  # joined files have a BOM each
         yield from _text_entry(f"line {number}", text)
-
-
-def _text_document(file: TextIO, name: str | None) -> Iterator[Entry]:
-    return _text_entry("line 1", file.read(MAX_RECORD_SIZE + 1), **({"file": name} if name else {}))
 
 
 def _text_entry(place: str, text: str, **fields: str) -> Iterator[Entry]:
