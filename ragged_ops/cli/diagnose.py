@@ -1,6 +1,5 @@
 """The command that explains why a sampler's log-probs differ from a model's."""
 
-import json
 from itertools import chain
 from typing import Annotated, Any
 
@@ -10,10 +9,14 @@ from ragged_ops.cli import flags
 from ragged_ops.cli.console import AsJson, print_json, print_table, stderr, stdout
 from ragged_ops.cli.flags import load_scorer
 from ragged_ops.scoring.encoding.texts import printable
-from ragged_ops.scoring.records import Record, strict_json
+from ragged_ops.scoring.records import Record, finite
 
 REORDER_WINDOW = 64
 """Fewer records than `score` reads ahead, because here they wait as hidden states."""
+ABOUT_TRIALS = (
+    'A true cause may fit worse than "nothing": each trial runs on a sample that holds the worst tokens, '
+    "leaves out other causes, and can round only the logits."
+)
 
 
 def diagnose(
@@ -45,17 +48,16 @@ def diagnose(
     first = next(entries, None)  # a file that cannot be read is refused before the wait for the model
     if first is None:
         raise ValueError(f"{files[0]} holds no records")
-    options = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}
-    scorer = load_scorer(
-        model, options | {"tokenizer": tokenizer, "temperature": temperature, "reorder_window": REORDER_WINDOW}
-    )
+    options: Record = {"dtype": dtype, "device": device, "revision": revision, "trust_remote_code": trust_remote_code}
+    options |= {"tokenizer": tokenizer, "temperature": temperature}
+    scorer = load_scorer(model, options | {"reorder_window": REORDER_WINDOW})
 
     from ragged_ops.scoring.diagnose.report import compare
 
     with stderr.status("comparing"):
         report = compare(scorer, chain([first], entries), layout)
     if as_json:
-        print_json(json.loads(strict_json(report)))
+        print_json(finite(report))
     else:
         _print_report(report)
     if report["failed"]:
@@ -69,31 +71,25 @@ def _print_report(report: Record) -> None:
 
     stdout.print(f"{report['tokens']:,} tokens in {report['records']:,} records")
     stdout.print("ratio: the model's probability over the sampler's; outside: of [0.9, 1.1]\n")
-    rows = [("as given", report), *([("explained", report["remaining"])] if report["remaining"] else [])]
-    print_table(
-        ["ratio", *report["ratio_quantiles"], "outside"],
-        (
-            [name, *map(_number, each["ratio_quantiles"].values()), f"{each['share_outside']:.1%}"]
-            for name, each in rows
-        ),
-    )
+    stages = {"as given": report, "explained": report["remaining"]}
+    rows = (_ratios(name, statistics) for name, statistics in stages.items() if statistics)
+    print_table(["ratio", *report["ratio_quantiles"], "outside"], rows)
     stdout.print()
-    print_table(
-        ["worst tokens", "index", "token", "rank", "sampler", "model", "ratio"], map(_row, report["worst_tokens"])
-    )
+    headers = ["worst tokens", "index", "token", "rank", "sampler", "model", "ratio"]
+    print_table(headers, map(_row, report["worst_tokens"]))
     if report["trials"]:
+        tried = ([trial["cause"], describe(trial["values"]), *_gaps(trial)] for trial in report["trials"])
         stdout.print()
-        print_table(
-            ["tried", "best fit", "mean gap", "largest gap"],
-            [
-                ["nothing", "", *_gaps(report)],
-                *([trial["cause"], describe(trial["values"]), *_gaps(trial)] for trial in report["trials"]),
-            ],
-        )
+        print_table(["tried", "best fit", "mean gap", "largest gap"], [["nothing", "", *_gaps(report)], *tried])
+        stdout.print(ABOUT_TRIALS, style="dim")
     stdout.print(f"\ncause: {report['cause']}", style="bold")
     stdout.print(report["explanation"])
     if report["retokenized"] and report["cause"] != "none":
         stdout.print(f"{report['retokenized']:,} records gave text, which may not encode to what the sampler saw.")
+
+
+def _ratios(name: str, statistics: Record) -> list[str]:
+    return [name, *map(_number, statistics["ratio_quantiles"].values()), f"{statistics['share_outside']:.1%}"]
 
 
 def _row(token: Record) -> list[Any]:

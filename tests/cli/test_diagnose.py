@@ -29,7 +29,7 @@ def diagnose(tmp_path_factory):
 def test_the_report_names_the_cause(diagnose, records):
     result = diagnose(records)
     assert result.exit_code == 0
-    for expected in ("24 tokens in 3 records", "[0.9, 1.1]", "worst tokens", "cause: temperature"):
+    for expected in ("24 tokens in 3 records", "[0.9, 1.1]", "worst tokens", "may fit worse", "cause: temperature"):
         assert expected in result.stdout
     assert "cause: none" in diagnose(records, "--temperature", "0.5").stdout
 

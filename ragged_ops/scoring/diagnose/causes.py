@@ -145,13 +145,14 @@ class Investigation:
         rows = Penalized(self._few.sample)
         nearest = min([plain, *(each for each in self.trials if each.cause in SAMPLING)], key=lambda each: each.loss)
         start = first_guess(rows, nearest.settings, "temperature" in nearest.values)
-        for free in ((), *FAMILIES) if start else ():
-            if start and self._informative >= TOKENS_PER_SETTING * (1 + len(free)):
+        if not start:
+            return
+        for free in ((), *FAMILIES):
+            if self._informative >= TOKENS_PER_SETTING * (1 + len(free)):
                 by, settings = fit_penalty(rows, start, self.given, free)
                 values = {"repetition_penalty": by} | {name: getattr(settings, name) for name in free}
-                self.trials.append(
-                    Trial("repetition_penalty", values, self._rows(by).residuals(settings), settings, by)
-                )
+                residuals = self._rows(by).residuals(settings)
+                self.trials.append(Trial("repetition_penalty", values, residuals, settings, by))
                 yield self.trials[-1]
 
     @cached_property

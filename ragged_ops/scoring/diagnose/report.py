@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ragged_ops.scoring.diagnose.causes import AGREE, Investigation, Trial, Verdict
+from ragged_ops.scoring.diagnose.causes import AGREE, Investigation, Verdict
 from ragged_ops.scoring.diagnose.rounding import float32_tolerance
 from ragged_ops.scoring.diagnose.sample import Reservoir, Sample, gaps, histories_at, sampler_logprobs
 from ragged_ops.scoring.diagnose.settings import Settings
@@ -97,13 +97,12 @@ def compare(scorer: Scorer, records: Iterable[Mapping[str, Any] | Entry], layout
         given, vocab_size = Settings(scorer.config.temperature), scorer.config.vocab_size
         investigation = Investigation(seen.reservoir, vocab_size, given, scorer.runner.backbone.model.dtype)
         verdict, trials = investigation.verdict(), investigation.trials
-    all_gaps = torch.from_numpy(np.array(seen.gaps))
     return {
         "cause": verdict.cause,
         **verdict.values,
-        "explanation": verdict.explanation + _why_its_row_is_worse(verdict, trials, all_gaps),
+        "explanation": verdict.explanation,
         "records": seen.records,
-        **_statistics(all_gaps),
+        **_statistics(torch.from_numpy(np.array(seen.gaps))),
         "worst_tokens": [token for _, token in seen.worst],
         "trials": [{"cause": each.cause, "values": each.values, **_sizes(each.residuals)} for each in trials],
         "remaining": None if verdict.remaining is None else _statistics(verdict.remaining),
@@ -111,18 +110,6 @@ def compare(scorer: Scorer, records: Iterable[Mapping[str, Any] | Entry], layout
         "failed": seen.failed,
         "errors": seen.errors,
     }
-
-
-def _why_its_row_is_worse(verdict: Verdict, trials: list[Trial], all_gaps: Tensor) -> str:
-    """For a cause that the report's own table seems to contradict."""
-    own = [each for each in trials if each.cause == verdict.cause and each.values.items() <= verdict.values.items()]
-    if not own or all(size <= _sizes(all_gaps)[name] for name, size in _sizes(own[-1].residuals).items()):
-        return ""
-    if verdict.cause == "rounding":
-        reason = "that trial rounds only our logits, and cannot repeat the rounding that happened elsewhere"
-    else:
-        reason = "that trial leaves out any other cause, and is measured on a sample that holds the worst tokens"
-    return f' Its row fits worse than "nothing" because {reason}.'
 
 
 def _sizes(differences: Tensor) -> Record:
