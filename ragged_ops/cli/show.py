@@ -32,7 +32,7 @@ def show(
     """Print each completion with its tokens coloured by log-prob, entropy or KL, and a summary."""
     from ragged_ops.scoring.files.reading import STANDARD_INPUT, read_records
     from ragged_ops.scoring.layouts.fields import parse_paths
-    from ragged_ops.scoring.running.output import refuse_the_input
+    from ragged_ops.scoring.running.output import require_a_place
     from ragged_ops.scoring.totals import Totals
     from ragged_ops.scoring.view import drawing, figures
     from ragged_ops.scoring.view.completions import Reader, worst_first
@@ -43,9 +43,7 @@ def show(
     if html and summary and html.resolve() == summary.resolve():
         raise ValueError("--html and --summary name the same file")
     for path in filter(None, (html, summary)):
-        refuse_the_input(path, scores)
-        if path.is_file() and not overwrite:
-            raise ValueError(f"{path} already exists; pass --overwrite to replace it")
+        require_a_place(path, scores, may_replace=overwrite)
     if html and (limit is None or limit > drawing.MAX_COMPLETIONS):
         limit = drawing.MAX_COMPLETIONS
 

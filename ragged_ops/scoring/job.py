@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from ragged_ops.scoring.layouts.fields import Fields
 from ragged_ops.scoring.layouts.prompts import REQUEST_COLUMNS
 from ragged_ops.scoring.records import Record
 from ragged_ops.scoring.running import identity, ranks
-from ragged_ops.scoring.running.output import choose_output, refuse_the_folders, refuse_the_input
+from ragged_ops.scoring.running.output import choose_output, refuse_the_folders, require_a_place, write_stream
 from ragged_ops.scoring.totals import Totals
 
 if TYPE_CHECKING:
@@ -55,30 +55,31 @@ class Job:
         )
         named = [files] if isinstance(files, str | Path) else files
         self._source = Source(list(map(Path, named)), format, self._layout.columns)
-        output, self._summary = Path(output) if output else None, Path(summary) if summary else None
-        self._output = choose_output(output, self._source, overwrite, resume)
-        for written in filter(None, (output, self._summary)):
-            refuse_the_input(written, *self._source.paths, *(asked.paths if asked else ()))
-        if self._summary:
-            refuse_the_folders(self._summary, self._source)
+        self._path = output = Path(output) if output else None
+        self._summary = summary = Path(summary) if summary else None
+        inputs = [*self._source.paths, *(asked.paths if asked else ())]
+        if output:
+            require_a_place(output, *inputs, may_replace=True)  # `check` knows whether it may be replaced
+        self._file = choose_output(output, self._source, overwrite, resume)
+        if summary:
+            refuse_the_folders(summary, self._source)
+            if output and summary.resolve() in (output.resolve(), identity.job_file(output).resolve()):
+                raise ValueError(f"the summary {summary} is a file of the output; choose another name")
             is_its_own = resume and output is not None and identity.job_file(output).exists()
-            _require_a_place_for_the_summary(self._summary, output, overwrite or is_its_own)
+            require_a_place(summary, *inputs, may_replace=overwrite or is_its_own)
         (self.total, content), self.kept = self._source.survey(), 0
         self._known: Record = {"input": {"content": content}, "options": self._layout.settings}
-        self._output.check(self._known)
+        if self._file:
+            self._file.check(self._known)
 
     def run(self, scorer: "Scorer", on_record: Callable[[Record], object] | None = None) -> Totals:
         """Write the output, and return the totals of all of it. `on_record` sees each record once it is written."""
-
-        @cache
-        def describe() -> Record:
-            name, own = scorer.runner.backbone.model.name_or_path, scorer.describe()
-            labels = {"release": identity.release(), "model_name": name, "input": self._known["input"]}
-            return labels | own | {"options": self._known["options"] | own["options"]}
-
         score = partial(self._layout.apply, partial(scorer.outcomes, watch=scorer.runner.watch(scorer.tokenizer)))
-        totals, self.kept = self._new_totals(), 0
-        written = self._output.write(describe, self._source.entries(), score)  # a generator: nothing runs yet
+        totals, entries, self.kept = self._new_totals(), self._source.entries(), 0
+        if self._file:  # either is a generator, so nothing is written yet
+            written = self._file.write(self._describe(scorer), entries, score)
+        else:
+            written = write_stream(self._path, score(entries))
         with ranks.distributing(scorer), closing(written):
             for record, is_kept in written:
                 totals.add(record)
@@ -89,11 +90,7 @@ class Job:
             self._summary.write_text(json.dumps(totals.figures(), indent=2) + "\n")
         return totals
 
-
-def _require_a_place_for_the_summary(summary: Path, output: Path | None, may_replace: bool) -> None:
-    if summary.is_dir() or not summary.parent.is_dir():
-        raise ValueError(f"the summary {summary} must be a file in a directory that exists")
-    if output and summary.resolve() in (output.resolve(), identity.job_file(output).resolve()):
-        raise ValueError(f"the summary {summary} is a file of the output; choose another name")
-    if summary.is_file() and not may_replace:
-        raise ValueError(f"{summary} already exists; pass --overwrite to replace it")
+    def _describe(self, scorer: "Scorer") -> Record:
+        name, own = scorer.runner.backbone.model.name_or_path, scorer.describe()
+        labels = {"release": identity.release(), "model_name": name, "input": self._known["input"]}
+        return labels | own | {"options": self._known["options"] | own["options"]}

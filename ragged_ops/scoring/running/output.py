@@ -29,14 +29,10 @@ Written = Generator[tuple[Record, bool], None, None]
 """Each record of the output once it is safe there, and whether an earlier run scored it."""
 
 
-def choose_output(path: Path | None, source: Source, overwrite: bool, resume: bool) -> "StreamOutput | FileOutput":
-    """Refuses an output that would destroy something, or that has nowhere to go. Nothing is changed yet."""
+def choose_output(path: Path | None, source: Source, overwrite: bool, resume: bool) -> "FileOutput | None":
+    """None for a stream. Refuses an output that would destroy something. Nothing is changed yet."""
     if overwrite and resume:
         raise ValueError("--resume keeps the output and --overwrite replaces it: choose one")
-    if path and path.is_dir():
-        raise ValueError(f"the output {path} is a directory")
-    if path and not path.parent.is_dir():
-        raise ValueError(f"the output's directory {path.parent} does not exist")
     if path:
         refuse_the_folders(path, source)
     if path and (path.is_file() or not path.exists()) and path.parent not in (Path("/dev"), Path("/dev/fd")):
@@ -44,23 +40,15 @@ def choose_output(path: Path | None, source: Source, overwrite: bool, resume: bo
     if resume:
         raise ValueError("--resume needs a file to go on with: name it with --output")
     refuse_the_input(path or 1, *source.paths)
-    return StreamOutput(path)
+    return None
 
 
-class StreamOutput:
-    """Standard output, a pipe or a device."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-
-    def check(self, job: Record) -> None:
-        """A stream holds no earlier job to disagree with."""
-
-    def write(self, job: Callable[[], Record], entries: Iterator[Entry], score: Score) -> Written:
-        with self.path.open("ab", buffering=0) if self.path else nullcontext(sys.stdout.buffer) as file:
-            for record in score(entries):
-                _append(file, _line(strict_json(record)), self.path or "standard output")
-                yield record, False
+def write_stream(path: Path | None, records: Iterator[Record]) -> Written:
+    """To standard output, a pipe or a device."""
+    with path.open("ab", buffering=0) if path else nullcontext(sys.stdout.buffer) as file:
+        for record in records:
+            _append(file, _line(strict_json(record)), path or "standard output")
+            yield record, False
 
 
 class FileOutput:
@@ -92,11 +80,10 @@ class FileOutput:
         if causes:
             raise ValueError(f"cannot resume {self.path}: {'; '.join(causes)}. {_START_AGAIN}")
 
-    def write(self, job: Callable[[], Record], entries: Iterator[Entry], score: Score) -> Written:
+    def write(self, job: Record, entries: Iterator[Entry], score: Score) -> Written:
         """Score and add the entries that the output lacks."""
-        whole, resumes = job(), self._has_work_to_keep()
-        self.check(whole)
-        is_stream = whole["input"]["content"] is None
+        self.check(job)
+        resumes, is_stream = self._has_work_to_keep(), job["input"]["content"] is None
         is_finished = resumes and not self._journal.exists()  # a Parquet output has its name only once it is whole
         if is_finished and is_stream:
             raise ValueError(f"{self.path} is finished, from a stream that cannot be compared with this one")
@@ -120,7 +107,7 @@ class FileOutput:
                     _append(file, b"\n", self._journal, _RESUME)
                 file.truncate(size)
                 if not resumes:
-                    self._start(whole)
+                    self._start(job)
                 yield from self._add(file, entries, score)
 
     def _has_work_to_keep(self) -> bool:
@@ -146,7 +133,7 @@ class FileOutput:
             if self._is_parquet:
                 self._convert()
 
-    def _replace(self, job: Callable[[], Record], entries: Iterator[Entry], score: Score) -> Written:
+    def _replace(self, job: Record, entries: Iterator[Entry], score: Score) -> Written:
         """The second output is a job like any other, so it resumes too."""
         path, second = self.path.resolve(), self._second
         yield from FileOutput(second, self._source, overwrite=False, resume=True).write(job, entries, score)
@@ -228,6 +215,16 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def require_a_place(path: Path, *inputs: Path, may_replace: bool) -> None:
+    if path.is_dir():
+        raise ValueError(f"cannot write {path}: it is a directory")
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: the directory {path.parent} does not exist")
+    refuse_the_input(path, *inputs)
+    if path.is_file() and not may_replace:
+        raise ValueError(f"{path} already exists; pass --overwrite to replace it")
 
 
 def refuse_the_folders(path: Path, source: Source) -> None:
