@@ -1,19 +1,20 @@
 """The model `ragged` of lm-evaluation-harness. Importing this module registers it."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 try:
     from lm_eval.api.registry import register_model
     from lm_eval.models.huggingface import HFLM
-    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ImportError as error:
     raise ImportError("evaluations need lm-evaluation-harness: install ragged_ops[eval]") from error
 import torch
 from tqdm import tqdm
 
 from ragged_ops.models.packing.packs import Scored
+from ragged_ops.models.patch import Installation
 from ragged_ops.scoring.encoding.sequence import Tokens
 from ragged_ops.scoring.layouts.example import Example
 from ragged_ops.scoring.running.loading import default_dtype
@@ -65,24 +66,13 @@ class RaggedLM(HFLM):  # type: ignore[misc]
         return answers
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
-        """In the harness's own windows. It would hand those over only `batch_size` at a time."""
-        texts = [request.args[0] for request in requests]
-        windows = [(index, window) for index, text in enumerate(texts) for window in self._windows(text)]
-        answers = self._loglikelihood_tokens([(None, *window) for _, window in windows], disable_tqdm)
-        totals = [0.0] * len(texts)
-        for (index, _), (logprob, _) in zip(windows, answers, strict=True):
-            totals[index] += logprob
-        for text, total in zip(texts, totals, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", (text,), total)
-        return totals
+        """The harness would hand its windows over only `batch_size` at a time."""
+        with Installation((self.__dict__, {"batch_size_per_gpu": sys.maxsize})):
+            return list(super().loglikelihood_rolling(requests, disable_tqdm))
 
     def _scoring(self) -> AbstractContextManager[Any]:
         dtype = self.mixed_precision_dtype
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
-
-    def _windows(self, text: str) -> Iterator[tuple[list[int], list[int]]]:
-        windows = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, context_len=1)
-        return map(make_disjoint_window, windows)
 
     def _prepared(self, context: list[int], continuation: list[int]) -> Result:
         if not context or not 0 < len(continuation) <= self.max_length:
