@@ -151,7 +151,7 @@ def test_kept_records_are_not_scored_again(score, monkeypatch):
     score()
     Path("out.jsonl").write_text("".join(Path("out.jsonl").read_text().splitlines(True)[:11]))
     seen, real = [], Scorer._prepare
-    monkeypatch.setattr(Scorer, "_prepare", lambda self, entry: seen.append(entry.place) or real(self, entry))
+    monkeypatch.setattr(Scorer, "_prepare", lambda self, *given: seen.append(given[0].place) or real(self, *given))
     assert "kept 11 of an earlier run" in score("--resume").stderr
     assert seen == ["line 13", "line 14"]
 

@@ -38,17 +38,14 @@ class Tokens:
 
 def real_tokens(example: Example) -> list[bool]:
     """Which of the ids that are given, the prompt's and then the completion's, are not padding."""
-    masks, parts = (
-        example.masks,
-        [len(part) for part in (example.prompt, example.completion) if isinstance(part, tuple)],
-    )
+    parts = [len(part) for part in (example.prompt, example.completion) if isinstance(part, tuple)]
     first, size = parts[0], sum(parts)
-    if masks.length is not None and masks.length > size:
-        raise RecordError(f"length is {masks.length}, but there are only {size} token ids")
-    real = [masks.length is None or position < masks.length for position in range(size)]
-    prompt_mask = masks.prompt_mask if isinstance(example.prompt, tuple) else None
+    if example.length is not None and example.length > size:
+        raise RecordError(f"length is {example.length}, but there are only {size} token ids")
+    real = [example.length is None or position < example.length for position in range(size)]
+    prompt_mask = example.prompt_mask if isinstance(example.prompt, tuple) else None
     for name, mask, sizes in (
-        ("attention_mask", masks.attention_mask, {first, size}),
+        ("attention_mask", example.attention_mask, {first, size}),
         ("prompt_mask", prompt_mask, {first}),
     ):
         if mask is not None:
@@ -68,8 +65,8 @@ def by_position(example: Example, name: str, values: list[Any], size: int, tail:
     real = real_tokens(example) if has_ids and isinstance(example.prompt, tuple | None) else [True] * size
     if has_own_ids := has_ids and example.prompt is not None:
         tail = len(example.completion)
-    elif has_ids and example.masks.prompt_length is not None:
-        tail = size - example.masks.prompt_length
+    elif has_ids and example.prompt_length is not None:
+        tail = size - example.prompt_length
     if len(values) == len(real) or (len(values) == tail and has_own_ids):
         values = list(compress(values, real[len(real) - len(values) :]))
     elif len(values) not in (size, tail):
@@ -79,9 +76,9 @@ def by_position(example: Example, name: str, values: list[Any], size: int, tail:
 
 def kept_positions(example: Example, ids: list[int], start: int) -> list[int]:
     """Those from `start` on that `loss_mask` keeps. It holds 0 and 1, or is labels: each token's id, or -100."""
-    if example.masks.loss_mask is None:
+    if example.loss_mask is None:
         return list(range(start, len(ids)))
-    mask = by_position(example, "loss_mask", example.masks.loss_mask, len(ids), len(ids))
+    mask = by_position(example, "loss_mask", example.loss_mask, len(ids), len(ids))
     if all(value in (0, 1) for value in mask.values()):
         return [position for position, value in mask.items() if value and position >= start]
     for position, value in mask.items():
@@ -90,15 +87,15 @@ def kept_positions(example: Example, ids: list[int], start: int) -> list[int]:
     return [position for position, value in mask.items() if value != IGNORED_LABEL and position >= start]
 
 
-def sequence_breaks(example: Example, size: int) -> tuple[int, ...]:
+def breaks_of(example: Example, size: int) -> tuple[int, ...]:
     """Where a row that holds several sequences starts afresh, by its `seq_lengths` or `position_ids`."""
-    if (lengths := example.masks.seq_lengths) is not None:
+    if (lengths := example.seq_lengths) is not None:
         if sum(lengths) != size or any(length < 1 for length in lengths):
             raise RecordError(f"seq_lengths must be positive and add up to the {size} tokens, not {brief(lengths)}")
         return tuple(accumulate(lengths[:-1]))
-    if example.masks.position_ids is None:
+    if example.position_ids is None:
         return ()
-    positions = by_position(example, "position_ids", example.masks.position_ids, size, size)
+    positions = by_position(example, "position_ids", example.position_ids, size, size)
     counted = 0
     for index in range(size):
         if positions.get(index) not in (0, counted):

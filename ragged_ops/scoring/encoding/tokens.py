@@ -9,14 +9,7 @@ from typing import Any
 
 from ragged_ops.scoring.encoding.chat.conversation import Chat
 from ragged_ops.scoring.encoding.chat.messages import joined_turns, messages_of, template_variables
-from ragged_ops.scoring.encoding.sequence import (
-    IGNORED_LABEL,
-    MAX_TEXT,
-    Tokens,
-    kept_positions,
-    real_tokens,
-    sequence_breaks,
-)
+from ragged_ops.scoring.encoding.sequence import IGNORED_LABEL, MAX_TEXT, Tokens, breaks_of, kept_positions, real_tokens
 from ragged_ops.scoring.encoding.siblings import DPO_MAX_LENGTH, comparable, dpo_tokens
 from ragged_ops.scoring.encoding.texts import runs, spells_its_text, without_spaces
 from ragged_ops.scoring.layouts.example import Example, Messages
@@ -40,20 +33,12 @@ class Encoder:
     def __init__(self, tokenizer: Any = None, max_length: int | None = None) -> None:
         self.tokenizer, self._chat, self._max_length = tokenizer, Chat(tokenizer), max_length
         self._opening = [] if tokenizer is None else _opening_tokens(tokenizer)
-        self._last_record: tuple[tuple[Example, ...], list[Tokens | RecordError]] = (), []
 
-    def __call__(self, example: Example) -> Tokens:
-        """Tokens whose score can be compared with those of the record's other completions."""
-        siblings, sides = self._last_record
-        if not siblings or siblings is not example.siblings:
-            examples = example.siblings or (example,)
-            if any(map(self._has_foreign_ids, examples)):  # all sides or none, since ids may end in an EOS
-                examples = tuple(map(_without_ids, examples))
-            sides = comparable(examples, self._tokens)
-            self._last_record = example.siblings, sides
-        if isinstance(side := sides[example.index], RecordError):
-            raise side
-        return side
+    def __call__(self, examples: list[Example]) -> list[Tokens | RecordError]:
+        """For each of a record's completions, tokens whose score can be compared with the others', or its error."""
+        if any(map(self._has_foreign_ids, examples)):  # all sides or none, since ids may end in an EOS
+            examples = list(map(_without_ids, examples))
+        return comparable(examples, self._tokens)
 
     def as_sampled(self, example: Example) -> Tokens:
         """Only the tokens that a sampler drew, to set beside its own log-probs."""
@@ -78,7 +63,7 @@ class Encoder:
             text = text.removesuffix(self.tokenizer.eos_token or "")  # the template writes the end of turn
             example = replace(example, completion=[{"role": "assistant", "content": text}])
         tokens = self._from_text(example, partial(self._encode, opening=self._opening if example.add_bos else []))
-        stated = example.masks.prompt_length
+        stated = example.prompt_length
         differs = stated is not None and tokens.scored and max(stated, 1) != tokens.scored[0]
         flags = (*tokens.flags, *example.flags, "retokenized", *(["prompt_length_differs"] if differs else []))
         return replace(tokens, flags=flags)
@@ -89,9 +74,7 @@ class Encoder:
             ids, start, flags = dpo_tokens(self.tokenizer, example, self._max_length or DPO_MAX_LENGTH)
             return _scored(ids, range(start, len(ids)), flags)
         if isinstance(completion, list):
-            turns, first = (
-                (messages_of("messages", completion), 1) if prompt is None else joined_turns(prompt, completion)
-            )
+            turns, first = joined_turns(prompt, completion)
             tokens = self._chat.conversation(turns, first, template_variables(example.chat), encode)
             return self._without_end_of_turn(tokens, example.ends_after) if example.ends_after else tokens
         if prompt is None:
@@ -105,7 +88,7 @@ class Encoder:
         text, flags = self._prompt_text(prompt, example)
         ids = encode(text)
         if isinstance(completion, tuple):
-            if 0 in (example.masks.attention_mask or ()):
+            if 0 in (example.attention_mask or ()):
                 raise RecordError("attention_mask marks padding, but the prompt is not ids: give prompt_ids")
             whole = [*ids, *completion]
             return _scored(whole, kept_positions(example, whole, len(ids)), flags)
@@ -186,7 +169,7 @@ def _without_ids(example: Example) -> Example:
     """Its text in place of its ids, unless only the ids say which tokens are scored."""
     if (text := example.as_text) is None:
         return example
-    kept = [at for at, value in enumerate(example.masks.loss_mask or ()) if value not in (0, IGNORED_LABEL)]
+    kept = [at for at, value in enumerate(example.loss_mask or ()) if value not in (0, IGNORED_LABEL)]
     if text.error or text.prompt is None or len(runs(kept)) > 1:
         return replace(example, error=RecordError(FOREIGN))
     return replace(text, flags=(*text.flags, "ids_ignored"))
@@ -195,7 +178,7 @@ def _without_ids(example: Example) -> Example:
 def _from_ids(example: Example, given: list[int]) -> Tokens:
     """The ids as they are given, less their padding."""
     real = real_tokens(example)
-    ids, start = list(compress(given, real)), example.masks.prompt_length
+    ids, start = list(compress(given, real)), example.prompt_length
     if example.prompt is not None:
         stated, width = start, len(example.prompt)
         start = sum(real[:width])
@@ -205,4 +188,4 @@ def _from_ids(example: Example, given: list[int]) -> Tokens:
         raise RecordError(f"prompt_length is {start}, but there are only {len(ids)} tokens")
     elif start and not all(real[:start]):
         raise RecordError("the prompt is padded, so prompt_length may or may not count the padding: give a loss_mask")
-    return _scored(ids, kept_positions(example, ids, start or 0), breaks=sequence_breaks(example, len(ids)))
+    return _scored(ids, kept_positions(example, ids, start or 0), breaks=breaks_of(example, len(ids)))

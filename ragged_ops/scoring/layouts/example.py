@@ -12,19 +12,6 @@ Messages = list[Any]
 
 
 @dataclass(frozen=True)
-class Masks:
-    """What a record says of its token ids: which are padding, which are scored, and where sequences start."""
-
-    loss_mask: list[Any] | None = None
-    attention_mask: list[Any] | None = None
-    prompt_mask: list[Any] | None = None
-    position_ids: list[Any] | None = None
-    seq_lengths: Ids | None = None
-    length: int | None = None
-    prompt_length: int | None = None
-
-
-@dataclass(frozen=True)
 class Example:
     """One completion to score, or why there is none."""
 
@@ -36,14 +23,18 @@ class Example:
     completion: str | Ids | Messages = ""
     rival: str | Messages | None = None
     """The other side of a pair that is to be encoded as TRL's `DPOTrainer` does."""
-    siblings: tuple["Example", ...] = field(default=(), repr=False)
-    """All of its record's completions, if there are several. It is the one at `index`."""
-    index: int = 0
     as_text: "Example | None" = field(default=None, compare=False)
     """Beside token ids: the same record, read without them."""
     label: str | None = None
     """The path of one of two completions that `--field` named."""
-    masks: Masks = Masks()
+    loss_mask: list[Any] | None = None
+    """This and the next six are of its token ids: which are scored, which are padding, and where sequences start."""
+    attention_mask: list[Any] | None = None
+    prompt_mask: list[Any] | None = None
+    position_ids: list[Any] | None = None
+    seq_lengths: Ids | None = None
+    length: int | None = None
+    prompt_length: int | None = None
     chat: Mapping[str, Any] = field(default_factory=dict)
     """The `tools` and `chat_template_kwargs` for a chat template, and the Unix time when a reply was `created`."""
     without_template: tuple[str, str] | None = None

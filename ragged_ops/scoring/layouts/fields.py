@@ -84,7 +84,7 @@ class Fields:
         return self._split(entry)[0]
 
     def apply(
-        self, score: Callable[[Iterable[Example]], Iterator[Record | str]], entries: Iterable[Entry]
+        self, score: Callable[[Iterable[list[Example]]], Iterator[Record | str]], entries: Iterable[Entry]
     ) -> Iterator[Record]:
         """Each record with what `score` gives its completions, which is scores or an error.
 
@@ -92,11 +92,11 @@ class Fields:
         """
         waiting: deque[tuple[Entry, int, bool]] = deque()
 
-        def examples() -> Iterator[Example]:
+        def examples() -> Iterator[list[Example]]:
             for entry in entries:
                 parts, several = self._split(entry)
                 waiting.append((entry, len(parts), several))
-                yield from parts
+                yield parts
 
         outcomes = score(examples())
         for first in outcomes:
@@ -128,9 +128,7 @@ class Fields:
                 examples = [replace(each, label=f"completion {number}") for number, each in enumerate(examples, 1)]
         except RecordError as error:
             return [Example(entry.place, error, size=size)], False
-        if len(siblings := tuple(examples := preset.together(examples))) > 1:
-            examples = [replace(each, siblings=siblings, index=index) for index, each in enumerate(siblings)]
-        return examples, several
+        return preset.together(examples), several
 
     def _examples(self, where: str, record: Source, size: int) -> tuple[Preset, list[Example], bool]:
         preset, values = self._read(record)

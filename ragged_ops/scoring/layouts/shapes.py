@@ -5,7 +5,7 @@ from dataclasses import replace
 from reprlib import repr as brief
 from typing import Any
 
-from ragged_ops.scoring.layouts.example import Example, Masks
+from ragged_ops.scoring.layouts.example import Example
 from ragged_ops.scoring.layouts.paths import spelled
 from ragged_ops.scoring.layouts.turns import conversation, decoded, message, role_at, with_system
 from ragged_ops.scoring.layouts.unread import read_turn
@@ -92,9 +92,9 @@ def example_of(place: str, values: Values, shape: Shape, chat: bool) -> Example:
         stripped="stripped" in values,
         prompt=prompt,
         completion=completion,
-        masks=_masks(values, shape),
         ends_after=values.get("ends_after", ()) if isinstance(completion, list) else (),
         flags=values.get("flags", ()),
+        **_masks(values, shape),
     )
 
 
@@ -130,7 +130,7 @@ def _piece(values: Values, name: str) -> Any:
     return list(turns)
 
 
-def _masks(values: Values, shape: Shape) -> Masks:
+def _masks(values: Values, shape: Shape) -> Values:
     if "loss_mask" in values and not {"token_ids", "completion_ids"} & {*shape}:
         raise RecordError("a loss mask needs token ids: text may not encode to the tokens that it was made for")
     given: Values = {}
@@ -138,8 +138,7 @@ def _masks(values: Values, shape: Shape) -> Masks:
         lists = ("loss_mask", "attention_mask", "prompt_mask", "position_ids")
         given = {name: list_of(name, _needed(values, name), "numbers") for name in lists if name in values}
         given["seq_lengths"] = ids_of("seq_lengths", values["seq_lengths"]) if "seq_lengths" in values else None
-    given |= {name: count_of(name, values.get(name)) for name in ("length", "prompt_length")}
-    return Masks(**given)
+    return given | {name: count_of(name, values.get(name)) for name in ("length", "prompt_length")}
 
 
 def _refuse_a_prompt_apart(values: Values) -> None:

@@ -40,7 +40,7 @@ def _would_matter(kind: str, key: str, value: Any, examples: list[Example], aske
     """Not if the examples hold it already, or if ids or the user's own choice have settled what it could change."""
     first = examples[0]
     if kind == "loss_mask":
-        return isinstance(value, list) and 0 in value and first.masks.loss_mask is None
+        return isinstance(value, list) and 0 in value and first.loss_mask is None
     if kind in ("tools", "variable"):
         given = first.chat.get("tools" if kind == "tools" else "chat_template_kwargs") or {}
         return bool(first.chat) and value not in (None, "", [], given) and key not in given

@@ -39,12 +39,6 @@ def load_model(name: str | Path, dtype: str | torch.dtype | None, device: str | 
     return model.to(device)
 
 
-def load_named_tokenizer(name: str | Path, trust_remote_code: bool) -> Any:
-    if (tokenizer := load_tokenizer(name, trust_remote_code=trust_remote_code)) is None:
-        raise ValueError(f"{str(name)!r} holds no tokenizer")
-    return tokenizer
-
-
 def load_tokenizer(name: str | Path, **source: Any) -> Any:
     """The model's tokenizer, or None if it was saved without one. An adapter that has none uses its base model's."""
     _require_the_folder(name, "the tokenizer of")
@@ -69,16 +63,13 @@ def _own_tokenizer(name: str | Path, **source: Any) -> Any:
             return None
         raise ValueError(f"cannot load the tokenizer of {str(name)!r}: {_first_line(error)}") from error
     # Given no files, Transformers makes up a tokenizer that knows only special tokens.
-    return tokenizer if len(tokenizer.encode("a b", add_special_tokens=False)) and _has_words(tokenizer) else None
+    has_words = len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
+    return tokenizer if has_words and tokenizer.encode("a b", add_special_tokens=False) else None
 
 
 def _require_the_folder(name: str | Path, what: str) -> None:
     if not Path(name).exists() and (Path(name).is_absolute() or str(name).startswith(".")):
         raise ValueError(f"cannot load {what} {str(name)!r}: there is no such directory")
-
-
-def _has_words(tokenizer: Any) -> bool:
-    return len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1
 
 
 def _first_line(error: Exception) -> str:

@@ -1,7 +1,7 @@
 """A second model that reads the same tokens, and the exact KL of the first from it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,9 +31,7 @@ class Reference:
         self.model = own.backbone.model if self.is_base else model
         if self.is_base:
             _require_an_intact_base(self.model)
-        self._active: Callable[[], AbstractContextManager[None]] = (
-            partial(_adapters_off, self.model) if self.is_base else nullcontext
-        )
+        self._active: Callable[[], Any] = partial(_adapters_off, self.model) if self.is_base else nullcontext
         with self._active():
             self.backbone = backbone_of(self.model)
             self._head = ScoringHead(self.backbone, own.settings | {"outputs": (), "top_logprobs": 0})

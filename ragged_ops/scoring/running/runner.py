@@ -60,9 +60,8 @@ class Runner:
             while window:
                 result, piece = window.popleft()  # so that its columns live no longer than the caller wants them
                 if piece is None:
-                    result.columns = (
-                        {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if parts else {}
-                    )
+                    names = parts[0] if parts else {}
+                    result.columns = {name: torch.cat([part[name] for part in parts]) for name in names}
                     parts = []
                     yield result
                 elif isinstance(outcome := next(outcomes), RecordError):

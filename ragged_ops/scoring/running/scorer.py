@@ -1,7 +1,7 @@
 """Records in, scored records out."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -9,20 +9,24 @@ from typing import Any
 
 import torch
 
-from ragged_ops.configs import LogProbConfig
-from ragged_ops.configs.file import AnyConfig, as_config
+from ragged_ops.configs import LogProbConfig, OpConfig, OpsConfig
+from ragged_ops.configs.base import UNSTATED
+from ragged_ops.configs.file import SETTINGS, AnyConfig, as_config
 from ragged_ops.models.profile import Profile
+from ragged_ops.scoring.encoding.sequence import Tokens
 from ragged_ops.scoring.encoding.tokens import Encoder
 from ragged_ops.scoring.layouts.example import Example
 from ragged_ops.scoring.layouts.fields import Fields
+from ragged_ops.scoring.layouts.values import attempt
 from ragged_ops.scoring.records import Entry, Record, RecordError, entries_of
-from ragged_ops.scoring.running import settings
 from ragged_ops.scoring.running.identity import Watch, describe_model
-from ragged_ops.scoring.running.loading import load_model, load_named_tokenizer, load_tokenizer
+from ragged_ops.scoring.running.loading import load_model, load_tokenizer
 from ragged_ops.scoring.running.model import Backbone, ScoringHead
 from ragged_ops.scoring.running.reference import BASE, COLUMNS, Reference, require_one_tokenizer
 from ragged_ops.scoring.running.results import Result
 from ragged_ops.scoring.running.runner import Cutter, Runner
+
+OF_THE_MODEL = ("vocab_size", "model_dim", "norm", "logit_scale", "softcap", "dtype")
 
 
 class Scorer:
@@ -58,16 +62,15 @@ class Scorer:
         _require_at_least(2, max_length=max_length)
         self.model, self.tokenizer = model, tokenizer
         ops = as_config(config)
-        profile = partial(Profile, logging.getLogger("ragged_ops.scoring"), ops)
 
         def backbone_of(model: Any) -> Backbone:
-            return Backbone(model, profile())
+            return Backbone(model, Profile(logging.getLogger("ragged_ops.scoring"), ops))
 
         backbone = backbone_of(model)
-        chosen = settings.logprob_settings(ops, backend=backend, temperature=temperature, top_logprobs=top_k)
+        chosen = _logprob_settings(ops, backend=backend, temperature=temperature, top_logprobs=top_k)
         self.head, say = ScoringHead(backbone, chosen), backbone.profile.say
-        settings.say_what_differs(ops.logprob, [self.config], say)
-        settings.say_what_differs(ops.attention, list(backbone.profile.attention_configs), say)
+        _say_what_differs(ops.logprob, [self.config], say)
+        _say_what_differs(ops.attention, list(backbone.profile.attention_configs), say)
         second = None if reference is None else Reference(reference, self.head, tokenizer, backbone_of)
         self.runner = Runner(backbone, max_batch_tokens, reorder_window, second)
         self.windows = {"max_length": max_length, "sliding_windows": sliding_windows, "stride": stride}
@@ -97,9 +100,10 @@ class Scorer:
             device = device or ops.logprob.device
         source = {"revision": revision, "trust_remote_code": trust_remote_code}
         model = load_model(name_or_path, dtype, device or "cpu", **source)
-        own = (
-            load_named_tokenizer(tokenizer, trust_remote_code) if tokenizer else load_tokenizer(name_or_path, **source)
-        )
+        if not tokenizer:
+            own = load_tokenizer(name_or_path, **source)
+        elif (own := load_tokenizer(tokenizer, trust_remote_code=trust_remote_code)) is None:
+            raise ValueError(f"{str(tokenizer)!r} holds no tokenizer")
         if reference is not None and reference != BASE:
             require_one_tokenizer(own, load_tokenizer(reference, trust_remote_code=trust_remote_code))
             reference = load_model(reference, model.dtype, model.device, trust_remote_code=trust_remote_code)
@@ -141,13 +145,14 @@ class Scorer:
         The columns are `"targets"` and `"rows"`: hidden states for `head.weights`, or logits if there are none.
         """
         examples = chain.from_iterable(map((layout or Fields()).examples, entries_of(records)))
-        results = map(partial(self._prepare, as_sampled=True), examples)
+        results = (self._prepare(each, attempt(self._encode.as_sampled, each)) for each in examples)
         watch = self.runner.watch(self.tokenizer)
         return self.runner.run(results, lambda logits, targets: {"rows": logits.inputs, "targets": targets}, watch)
 
-    def outcomes(self, examples: Iterable[Example], watch: Watch) -> Iterator[Record | str]:
-        """Each example's scores, or its error."""
-        for result in self.runner.run(map(self._prepare, examples), self.head, watch):
+    def outcomes(self, records: Iterable[list[Example]], watch: Watch) -> Iterator[Record | str]:
+        """The scores, or the error, of each example of each record."""
+        results = chain.from_iterable(map(self._prepare, examples, self._encode(examples)) for examples in records)
+        for result in self.runner.run(results, self.head, watch):
             for whose, name in (("model", "token_logprobs"), ("reference", "token_reference_logprobs")):
                 if not result.error and name in result.columns and result.columns[name].isnan().any():
                     result.error = RecordError(f"the {whose}'s logits are NaN in {self.config.dtype}")
@@ -166,13 +171,14 @@ class Scorer:
             "model": describe_model(self.model, self.tokenizer),
             **({"reference": describe_model(reference.model, None)} if reference and not reference.is_base else {}),
             "options": self.windows
-            | self.config.model_dump(mode="json", exclude={"device", *settings.OF_THE_MODEL})
+            | self.config.model_dump(mode="json", exclude={"device", *OF_THE_MODEL})
             | {"reference": reference and ("base" if reference.is_base else "a second model")},
         }
 
-    def _prepare(self, example: Example, as_sampled: bool = False) -> Result:
+    def _prepare(self, example: Example, tokens: Tokens | RecordError) -> Result:
         try:
-            tokens = self._encode.as_sampled(example) if as_sampled else self._encode(example)
+            if isinstance(tokens, RecordError):
+                raise tokens
             return Result(example, tokens, pieces=self._cut(tokens))
         except RecordError as error:
             return Result(example, error=error)
@@ -182,3 +188,26 @@ def _require_at_least(least: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and (not isinstance(value, int) or value < least):
             raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+
+
+def _logprob_settings(ops: OpsConfig, **overrides: Any) -> dict[str, Any]:
+    """The fields of `LogProbConfig` that the user chose. An override of None is no choice."""
+    settings = ops.logprob.model_dump(exclude={*OF_THE_MODEL, "device", "ignore_index"}) if ops.logprob else {}
+    settings |= ops.settings("logprob")
+    settings |= {name: value for name, value in overrides.items() if value is not None}
+    return settings | {"outputs": tuple(dict.fromkeys(["entropy", *settings.get("outputs", ())]))}
+
+
+def _say_what_differs(given: OpConfig | None, used: Sequence[OpConfig], say: Callable[[str], None]) -> None:
+    """A config file cannot change what the model computes; say so where it seems to try."""
+    if given is None or not used:
+        return
+    section = "logprob" if isinstance(given, LogProbConfig) else "attention"
+    of_the_model = OF_THE_MODEL if section == "logprob" else set(type(given).model_fields) - {*SETTINGS, "device"}
+    differences = [
+        f"{name} is {getattr(used[0], name)}, not {getattr(given, name)}"
+        for name in sorted(given.model_fields_set & set(of_the_model))
+        if getattr(given, name) != UNSTATED and all(getattr(config, name) != getattr(given, name) for config in used)
+    ]
+    if differences:
+        say(f"the model overrides the config's {section} section: {'; '.join(differences)}.")

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from ragged_ops.scoring.encoding.tokens import Encoder
 from ragged_ops.scoring.layouts.fields import Fields
-from ragged_ops.scoring.records import entries_of
+from ragged_ops.scoring.records import RecordError, entries_of
 from tests.scoring.chat.conversations import byte_tokenizer
 
 TEMPLATE = (
@@ -25,7 +25,10 @@ def ids(text):
 def encoded(record, tokenizer=BYTES, preset=None, fields=None, **options):
     """Each completion's example and tokens."""
     examples = Fields(preset, fields, **options).examples(*entries_of([record]))
-    return [(example, Encoder(tokenizer)(example)) for example in examples]
+    sides = Encoder(tokenizer)(examples)
+    for error in (side for side in sides if isinstance(side, RecordError)):
+        raise error
+    return list(zip(examples, sides, strict=True))
 
 
 def shown(record, tokenizer=BYTES, **options):

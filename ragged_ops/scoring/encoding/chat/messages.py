@@ -25,12 +25,14 @@ class Joined(str):
     """A content that was given as several parts. Servers differ in what they put between them."""
 
 
-def joined_turns(prompt: Any, completion: Any) -> tuple[list[Any], int]:
+def joined_turns(prompt: Any, completion: list[Any]) -> tuple[list[Any], int]:
     """The conversation, and the prompt's share of it. Preference sets often repeat the prompt in each completion."""
-    if completion and isinstance(completion, list) and all(isinstance(each, str) for each in completion):
+    if prompt is None:
+        return messages_of("messages", completion), 1
+    if completion and all(isinstance(each, str) for each in completion):
         raise RecordError("completion is a list of texts: to score each, say --field 'completion=completion[]'")
     if isinstance(prompt, str):
-        turns = messages_of("completion", completion) if isinstance(completion, list) else []
+        turns = messages_of("completion", completion)
         for index, turn in enumerate(turns):
             if (turn["role"], turn.get("content")) == ("user", prompt):
                 return turns, index + 1

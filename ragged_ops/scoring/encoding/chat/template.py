@@ -42,8 +42,6 @@ class Template:
 
     @classmethod
     def of(cls, tokenizer: Any, variables: Record, probes: dict[str, str]) -> "Template":
-        if tokenizer is None:
-            raise RecordError("there is no tokenizer: give prompt_ids and completion_ids")
         if not tokenizer.chat_template:
             raise RecordError("this model's tokenizer has no chat template: give text or token ids, not messages")
         try:
