@@ -70,14 +70,12 @@ def bench(
     if as_json:
         print_json([{"op": op, "winner": winners[op], "seconds": seconds} for op, seconds in times.items()])
     else:
-        print_table(
-            ["op", "backend", "time", "against the fastest"],
-            (
-                [op, backend, format_seconds(taken), f"{taken / seconds[winners[op]]:.2f}x"]
-                for op, seconds in times.items()
-                for backend, taken in seconds.items()
-            ),
+        rows = (
+            [op, backend, format_seconds(taken), f"{taken / seconds[winners[op]]:.2f}x"]
+            for op, seconds in times.items()
+            for backend, taken in seconds.items()
         )
+        print_table(["op", "backend", "time", "against the fastest"], rows)
     if write:
         dump_config(ops.replace(**{op: each.replace(backend=winners[op]) for op, each in ops.sections.items()}), write)
         stderr.print(f"Wrote {write}", soft_wrap=True)

@@ -86,16 +86,6 @@ def info(as_json: AsJson = False) -> None:
     print_table(["section", "name", "value"], rows)
 
 
-def _is_present(device: str) -> bool:
-    from ragged_ops.testing.inputs import require_device
-
-    try:
-        require_device(device)
-    except ValueError:
-        return False
-    return True
-
-
 def _facts(name: str, dtype: str | None, device: str) -> dict[str, Any]:
     """What a model decides, from its config alone. No weight is loaded, and none of its own code runs."""
     from transformers import AutoConfig
@@ -116,6 +106,7 @@ def explain(
     """Show which backend each op of a config file selects, and why the others lost. Exits with 1 if none fits."""
     from ragged_ops import registry
     from ragged_ops.configs import load_config
+    from ragged_ops.testing.inputs import require_device
 
     ops = load_config(config)
     if (dtype or device) and not model:
@@ -126,23 +117,22 @@ def explain(
     if model and not as_json:
         stdout.print(f"{model}: {', '.join(f'{name} {value}' for name, value in facts.items())}", soft_wrap=True)
     selections = [registry.explain(section) for section in sections.values()]
-    absent = {op: section.device for op, section in sections.items() if not _is_present(section.device)}
+    absent = {}
+    for op, section in sections.items():
+        try:
+            require_device(section.device)
+        except ValueError:
+            absent[op] = section.device
     if as_json:
         print_json([asdict(each) | {"device_available": each.op not in absent} for each in selections])
     else:
         verdicts = {op: f"would be the best fit, but this machine has no {device}" for op, device in absent.items()}
-        print_table(
-            ["op", "backend", "outcome"],
-            (
-                [
-                    selection.op,
-                    candidate.backend,
-                    "; ".join(candidate.reasons) or verdicts.get(selection.op, "selected"),
-                ]
-                for selection in selections
-                for candidate in selection.candidates
-            ),
+        rows = (
+            [selection.op, candidate.backend, "; ".join(candidate.reasons) or verdicts.get(selection.op, "selected")]
+            for selection in selections
+            for candidate in selection.candidates
         )
+        print_table(["op", "backend", "outcome"], rows)
     if any(selection.backend is None for selection in selections):
         raise typer.Exit(1)
 
