@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ragged_ops.tracing import is_traced
+from ragged_ops.tracing import is_compiling, is_traced
 
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -47,7 +47,7 @@ def elements_spanned(tensor: Tensor) -> int:
 
 def require_memory(name: str, tensor: Tensor) -> None:
     """Refuse a tensor whose storage was freed or cut short, as FSDP does between uses. Reading it would crash."""
-    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES or not torch._C._has_storage(tensor):
+    if is_compiling() or type(tensor) not in PLAIN_TYPES or not torch._C._has_storage(tensor):
         return
     span = elements_spanned(tensor)
     if span and (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
@@ -58,7 +58,7 @@ def require_memory(name: str, tensor: Tensor) -> None:
 
 def concrete(value: Any) -> Any:
     """A number, or nested tuples of them. While compiling, each symbol is fixed to its present value."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return value
     from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -97,7 +97,7 @@ def is_transformed() -> bool:
 
 def may_skip_dispatcher(*tensors: Tensor | None) -> bool:
     """Whether a kernel may be called directly: the tensors are plain memory, and nothing records or transforms ops."""
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack():
+    if is_compiling() or torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack():
         return False
     if is_transformed():
         return False

@@ -234,9 +234,9 @@ class Registry(Generic[ModuleT]):
 
     def build(self, config: OpConfig, **arguments: Any) -> ModuleT:
         config.require_sizes()
-        return self._instantiate(self.select(config), config, **arguments)
+        return self.instantiate(self.select(config), config, **arguments)
 
-    def _instantiate(self, backend: type[Backend], config: OpConfig, **arguments: Any) -> ModuleT:
+    def instantiate(self, backend: type[Backend], config: OpConfig, **arguments: Any) -> ModuleT:
         return cast(ModuleT, backend(config, **arguments))
 
 

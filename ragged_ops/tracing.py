@@ -14,6 +14,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 _MODES = torch._C._TorchDispatchModeKey
 
 
+def is_compiling() -> bool:
+    """Whether this thread is being compiled or exported. PyTorch's own answer holds for the whole process."""
+    return torch.compiler.is_compiling() and (
+        torch.compiler.is_dynamo_compiling() or torch._guards.TracingContext.try_get() is not None
+    )
+
+
 def is_faking() -> bool:
     """Whether new tensors are fake. Dynamo hides its own fake tensors from the code that it traces."""
     return not torch.compiler.is_dynamo_compiling() and torch._C._get_dispatch_mode(_MODES.FAKE) is not None
@@ -21,7 +28,7 @@ def is_faking() -> bool:
 
 def is_traced() -> bool:
     """Whether this call is being compiled, exported, recorded by `make_fx` or run on fake tensors."""
-    return torch.compiler.is_compiling() or is_faking() or torch._C._get_dispatch_mode(_MODES.PROXY) is not None
+    return is_compiling() or is_faking() or torch._C._get_dispatch_mode(_MODES.PROXY) is not None
 
 
 def is_symbolic(value: object) -> bool:
@@ -57,6 +64,6 @@ def assume(condition: bool) -> bool:
 
 def mark_dynamic(vector: Tensor) -> None:
     """Tell the compiler that this length varies, or it would tie it to any other size that happened to equal it."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         # What `torch._dynamo.maybe_mark_dynamic` does, without the import of Dynamo.
         vars(vector).update(_dynamo_weak_dynamic_indices={0}, _has_dynamo_dim_marking=True)

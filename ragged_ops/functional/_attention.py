@@ -46,7 +46,7 @@ def attention(
         backend=backend,
         batch_invariant=batch_invariant,
         dtype=q.dtype,
-        device=q.device.type,
+        device=q.device,
     )
     layout = batch if isinstance(batch, KeyIndex) else _as_batch(batch)
     out: Tensor = module(q, k, v, layout, None if kv_batch is None else _as_batch(kv_batch), sinks)

@@ -7,11 +7,10 @@ module is built outside the trace and stored as an attribute, and only that attr
 from functools import lru_cache
 from typing import Any
 
-import torch
-
 from ragged_ops.checks import concrete
 from ragged_ops.configs.base import OpConfig
 from ragged_ops.registry import shared_module
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.shard import VocabShard
 
 
@@ -47,7 +46,7 @@ _pin._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def cached_module(config_class: type[OpConfig], shard: VocabShard | None = None, **fields: Any) -> Any:
     """The module for a config with these fields."""
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         return _module(config_class, shard, fields)
     constants = {name: concrete(value) for name, value in fields.items()}
     return getattr(_Pinned, _pin(config_class, None if shard is None else concrete(shard.plain()), **constants))

@@ -50,7 +50,7 @@ def module_for(
         fields["vocab_size"] = shard.vocab_size
     if isinstance(outputs := fields.get("outputs"), Iterable):
         fields["outputs"] = (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    return cached_module(config_class, shard, device=x.device.type, **fields), call
+    return cached_module(config_class, shard, device=x.device, **fields), call
 
 
 @planned

@@ -13,6 +13,7 @@ from ragged_ops.functional._head import linear_logprobs, module_for
 from ragged_ops.functional._options import EntropyOptions, LogProbOptions, check_options
 from ragged_ops.modules.head import Lora
 from ragged_ops.modules.logprob import LOSS_MIB, KnownSum, LossFunction
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.results import TokenScores
 
 
@@ -86,5 +87,5 @@ def linear_cross_entropy(
         return losses(scores).sum() / divisor
 
     # The marker only matters where the gradient is taken in forward, and Dynamo cannot make one.
-    loss_fn = total if torch.compiler.is_compiling() else KnownSum(total)
+    loss_fn = total if is_compiling() else KnownSum(total)
     return linear_loss(hidden, weight, targets, loss_fn, bias, by_blocks=True, memory_mib=memory_mib, **call)[0]

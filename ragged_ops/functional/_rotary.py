@@ -46,7 +46,7 @@ def rotary(
         inplace=inplace,
         backend=backend,
         dtype=x.dtype,
-        device=x.device.type,
+        device=x.device,
     )
     module.check_inputs(x=x)
     if cos.shape[-1] == rotary_dim:

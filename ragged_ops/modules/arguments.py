@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ragged_ops.batch import RaggedBatch
 from ragged_ops.checks import as_integers, as_tensor, require, require_memory, send
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.logits import Rows, count_rows, state_dtype
 from ragged_ops.vocab.support import Support
 
@@ -74,7 +75,7 @@ class RowLayout:
         if (batch := self.last_of) is None:
             return
         rows, sequences = self.shape[0], batch.num_sequences
-        if not torch.compiler.is_compiling() and not self.count < sequences == rows:  # a graph must serve any sizes
+        if not is_compiling() and not self.count < sequences == rows:  # a graph must serve any sizes
             return
         last = batch.last_rows
         require(
@@ -97,7 +98,7 @@ class RowLayout:
         if isinstance(value, Real):
             if whole and not isinstance(value, Integral):
                 raise ValueError(f"{name} must be a whole number; got {value}")
-            if not torch.compiler.is_compiling():
+            if not is_compiling():
                 if isinstance(value, Integral) and not -(2**63) <= int(value) < 2**63:
                     raise ValueError(f"{name} must fit in 64 bits; got {value}")
                 return int(value) if whole and isinstance(value, Integral) else float(value)

@@ -19,7 +19,7 @@ from ragged_ops.tracing import assume, is_traced
 __all__ = ["AttentionBase", "AttentionKernel", "AttentionRegistry"]
 
 
-class AttentionBase(ModuleBase[AttentionConfig], ABC):
+class AttentionBase(ModuleBase[AttentionConfig]):
     """Variable-length attention over `[tokens, heads, head_dim]`. A backend supplies `attend`."""
 
     def __init__(self, config: AttentionConfig) -> None:
@@ -27,9 +27,9 @@ class AttentionBase(ModuleBase[AttentionConfig], ABC):
         self._config_json = config.replace(backend=self.backend).model_dump_json()
         self._has_dropout = config.dropout > 0  # a trace that compares a float must start over
 
-    @abstractmethod
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch, kv_batch: RaggedBatch) -> Tensor:
         """Attention of validated inputs, which share a dtype and have no padding rows."""
+        return self.attend_index(self.index_of(batch, kv_batch, q.device), q, k, v, None)
 
     def attend_index(self, index: KeyIndex, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """The same over an index, or with sinks. The default writes out the scores of a block of queries at a time."""
@@ -129,7 +129,7 @@ class AttentionBase(ModuleBase[AttentionConfig], ABC):
             raise ValueError(f"k has {k.shape[0]} rows and q only {q.shape[0]}: pass kv_batch to describe them")
 
 
-class AttentionKernel(AttentionBase):
+class AttentionKernel(AttentionBase, ABC):
     """The base of a backend that supplies `kernel`, over an index of keys."""
 
     @classmethod
@@ -143,9 +143,6 @@ class AttentionKernel(AttentionBase):
     def reads_lengths(self, q: Tensor, v: Tensor, batch: RaggedBatch, kv_batch: RaggedBatch) -> bool:
         return True
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: RaggedBatch, kv_batch: RaggedBatch) -> Tensor:
-        return self.attend_index(self.index_of(batch, kv_batch, q.device), q, k, v, None)
-
     def attend_index(self, index: KeyIndex, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         inputs = [each.resolve_neg() for each in (q, k, v, sinks) if each is not None]
         if may_skip_dispatcher(*inputs):
@@ -155,7 +152,7 @@ class AttentionKernel(AttentionBase):
         return WithKernel.apply(self, index, *inputs)  # type: ignore[no-untyped-call, no-any-return]
 
 
-AttentionRegistry = Registry("attention", AttentionConfig, AttentionBase)  # type: ignore[type-abstract]
+AttentionRegistry = Registry("attention", AttentionConfig, AttentionBase)
 
 
 def _attention(

@@ -40,10 +40,6 @@ def _block(module: Any, dropout: float, index: KeyIndex, queries: slice, keys: s
     return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2).to(q.dtype)
 
 
-def gradients_in_pytorch(module: Any, index: KeyIndex, upstream: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    return list(gradients(partial(in_pytorch, module, index), inputs, upstream))
-
-
 class WithKernel(torch.autograd.Function):
     """Takes q, k, v and any sinks."""
 
@@ -58,7 +54,7 @@ class WithKernel(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         out, logsumexp, *inputs = ctx.saved_tensors
         if logsumexp is None or torch.is_grad_enabled() or is_transformed():
-            return None, None, *gradients_in_pytorch(ctx.module, ctx.index, upstream, inputs)
+            return None, None, *gradients(partial(in_pytorch, ctx.module, ctx.index), inputs, upstream)
         grads = ctx.module.kernel_gradients(ctx.index, upstream.resolve_neg(), out, logsumexp, *inputs[:3])
         for sinks in inputs[3:]:
             shares = (sinks.float() - logsumexp).exp().nan_to_num(0)

@@ -12,6 +12,7 @@ from ragged_ops.checks import require_shape
 from ragged_ops.configs.head import HeadConfig
 from ragged_ops.modules.arguments import Mask, PerRow, RowLayout, SupportArgument
 from ragged_ops.registry import Backend, ModuleBase
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.edits import Edits
 from ragged_ops.vocab.logits import ROUNDINGS, Logits, Rows
 from ragged_ops.vocab.reduction import Job, Reduction
@@ -101,7 +102,7 @@ class HeadBase(ModuleBase[HeadConfigT]):
     ) -> Job:
         """Check a call, and describe it. `ignored` rows may hold NaN. `config` replaces the module's own."""
         config = self.config if config is None else config
-        if not (torch.compiler.is_compiling() or vars(type(self.kernels)).get("has_plans")):  # it is not inherited
+        if not (is_compiling() or vars(type(self.kernels)).get("has_plans")):  # it is not inherited
             plan.forbid()
         _check_lora(head.lora)
         head, shard = self._local_parts(config, head)
@@ -115,7 +116,7 @@ class HeadBase(ModuleBase[HeadConfigT]):
                 if learned and shard is not None and not shard.reduce_hidden_grad:
                     raise ValueError(f"with reduce_hidden_grad=False, {name} would get only this rank's gradient")
             rows = Rows(x.reshape(-1, x.shape[-1]), layout.index)
-            if layout.index is not None and torch.compiler.is_compiling():
+            if layout.index is not None and is_compiling():
                 # Inductor before torch 2.13 can add up gradients before it has scattered them: hide the gather from it.
                 rows = Rows(self.compute(Job(Unembed(), (Logits(rows),), x.shape[-1])))
             if ignored is not None:  # a NaN in an ignored row must not reach those gradients

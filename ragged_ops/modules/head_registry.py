@@ -41,9 +41,9 @@ class HeadRegistry(Registry[HeadT]):
             return backend.batch_invariant and backend.knows(self.base.reduction)
         return backend.batch_invariant
 
-    def _instantiate(self, backend: type[Backend], config: OpConfig, **arguments: Any) -> HeadT:
+    def instantiate(self, backend: type[Backend], config: OpConfig, **arguments: Any) -> HeadT:
         if issubclass(backend, self.base):
-            return super()._instantiate(backend, config, **arguments)
+            return super().instantiate(backend, config, **arguments)
         module = self.base(config, **arguments)
         module.hold(backend(config), self.is_invariant(backend))
         return module

@@ -11,7 +11,7 @@ from torch import Tensor
 from ragged_ops import plan
 from ragged_ops.checks import is_autocast, is_transformed, may_skip_dispatcher, require_tensors
 from ragged_ops.registry import ConfigT, ModuleBase, registries, shared_module
-from ragged_ops.tracing import is_traced
+from ragged_ops.tracing import is_compiling, is_traced
 from ragged_ops.vocab.logits import count_rows
 
 __all__ = ["LayerBase"]
@@ -49,7 +49,7 @@ class LayerBase(ModuleBase[ConfigT], ABC):
     def run(self, x: Tensor, weight: Optional = None, bias: Optional = None) -> Tensor:
         require_tensors(x=x)
         self.check_inputs(x=x, weight=weight, bias=bias)
-        if not (torch.compiler.is_compiling() or vars(type(self)).get("has_plans")):
+        if not (is_compiling() or vars(type(self)).get("has_plans")):
             plan.forbid()
         rows = x.reshape(count_rows(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
         if self.differentiable or (not is_traced() and is_transformed()):

@@ -1,6 +1,5 @@
 """Rotary position embedding: each pair of a head's values turns by an angle that grows with the token's position."""
 
-from abc import ABC, abstractmethod
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,7 +19,7 @@ __all__ = ["RotaryBase", "RotaryRegistry"]
 _BATCH_TABLES: WeakKeyDictionary[RaggedBatch, dict[object, tuple[Tensor, Tensor]]] = WeakKeyDictionary()
 
 
-class RotaryBase(ModuleBase[RotaryConfig], ABC):
+class RotaryBase(ModuleBase[RotaryConfig]):
     """Rotates q and k, `[tokens, heads, head_dim]`. A backend with a kernel inherits `RotaryKernel` instead."""
 
     def __init__(self, config: RotaryConfig) -> None:
@@ -28,9 +27,20 @@ class RotaryBase(ModuleBase[RotaryConfig], ABC):
         self._tables = Tables(config)
         self._tables_key = config.model_dump_json(exclude={"backend", "backend_options", "inplace"})
 
-    @abstractmethod
     def apply_tables(self, tensors: list[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
-        """Rotate validated tensors, differentiably, by contiguous `[tokens, pairs]` tables in float32 or float64."""
+        """Rotate validated tensors, differentiably, by contiguous `[tokens, pairs]` tables in float32 or float64.
+
+        The default is the formula: (a, b) becomes (a cos - b sin, b cos + a sin).
+        """
+        results = [self._rotated(x, cos[:, None], sin[:, None]) for x in tensors]
+        return overwrite(tensors, results) if self.config.inplace else results
+
+    def _rotated(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        width, interleaved = 2 * self.config.pairs, self.config.interleaved
+        turning = x[..., :width].to(cos.dtype)
+        a, b = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
+        turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2)
+        return torch.cat([turned.to(x.dtype), x[..., width:]], -1)
 
     def forward(
         self, q: Tensor, k: Tensor | None, batch: RaggedBatch | None = None, positions: Integers | None = None
@@ -97,4 +107,8 @@ class RotaryBase(ModuleBase[RotaryConfig], ABC):
         return cos, sin
 
 
-RotaryRegistry = Registry("rotary", RotaryConfig, RotaryBase)  # type: ignore[type-abstract]
+def overwrite(tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+    return [x.copy_(result) for x, result in zip(tensors, results, strict=True)]
+
+
+RotaryRegistry = Registry("rotary", RotaryConfig, RotaryBase)

@@ -4,21 +4,21 @@ A rotation's gradient is the inverse rotation, so one kernel serves every order 
 are saved.
 """
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ragged_ops.checks import may_skip_dispatcher
-from ragged_ops.modules.rotary import RotaryBase, RotaryRegistry
+from ragged_ops.checks import is_transformed, may_skip_dispatcher
+from ragged_ops.modules.rotary import RotaryBase, RotaryRegistry, overwrite
+from ragged_ops.tracing import is_compiling
 
 __all__ = ["RotaryKernel"]
 
 
-class RotaryKernel(RotaryBase):
+class RotaryKernel(RotaryBase, ABC):
     """The base of a backend that supplies `rotate` and nothing else."""
 
     traceable: ClassVar[bool] = False
@@ -38,25 +38,23 @@ class RotaryKernel(RotaryBase):
         """
 
     def apply_tables(self, tensors: list[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
-        config, compiling = self.config, torch.compiler.is_compiling()
+        config, compiling = self.config, is_compiling()
         if compiling and self.traceable:
             results = self.rotate(tensors, cos, sin, config.interleaved, False, False)
-            return _overwrite(tensors, results) if config.inplace else results
+            return overwrite(tensors, results) if config.inplace else results
         arguments = (cos, sin, config.interleaved, False, self.backend)
         if may_skip_dispatcher(*tensors, cos, sin):
             if not config.inplace:
                 return _rotate(tensors, *arguments)
             _rotate_(tensors, *arguments)
             return tensors
-        if not compiling and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-            raise NotImplementedError("forward-mode derivatives of rotary need backend='reference'")
-        if not compiling and torch._C._are_functorch_transforms_active():
-            results = list(_Rotation.apply(*arguments, *tensors))  # type: ignore[no-untyped-call]
-            return _overwrite(tensors, results) if config.inplace else results
+        if not compiling and is_transformed():  # a transform cannot use the operator's gradient
+            return super().apply_tables(tensors, cos, sin)
         if not config.inplace:
             return list(_OPS.rotate(tensors, *arguments))
         # Only `torch.compile` traces again when its inputs come to need gradients. Other graphs must be ready for that.
-        if compiling and not torch.compiler.is_exporting() and not _needs_gradient(tensors):
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if compiling and not torch.compiler.is_exporting() and not learns:
             _OPS.rotate_(tensors, *arguments)
         elif may_skip_dispatcher(*(x.detach() for x in tensors), cos, sin) and _are_disjoint(tensors):
             # Autograd hears first, so that a tensor which it refuses to see changed keeps its values.
@@ -64,12 +62,8 @@ class RotaryKernel(RotaryBase):
                 _RecordRotation.apply(x, *arguments)  # type: ignore[no-untyped-call]
             _rotate_([x.detach() for x in tensors], *arguments)
         else:
-            _overwrite(tensors, _OPS.rotate(tensors, *arguments))
+            overwrite(tensors, _OPS.rotate(tensors, *arguments))
         return tensors
-
-
-def _needs_gradient(tensors: list[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 @cache
@@ -93,7 +87,7 @@ def _rotate_(tensors: list[Tensor], cos: Tensor, sin: Tensor, interleaved: bool,
         _kernel(backend)(tensors, cos.contiguous(), sin.contiguous(), interleaved, inverse, True)
         torch.autograd.graph.increment_version(tensors)  # a graph that saved the old values must notice
     else:
-        _overwrite(tensors, _rotate(tensors, cos, sin, interleaved, inverse, backend))
+        overwrite(tensors, _rotate(tensors, cos, sin, interleaved, inverse, backend))
 
 
 def _check_operands(tensors: list[Tensor], cos: Tensor, sin: Tensor) -> None:
@@ -109,10 +103,6 @@ def _check_operands(tensors: list[Tensor], cos: Tensor, sin: Tensor) -> None:
         )
     ):
         raise ValueError("rotate takes one or two like [tokens, heads, head_dim] tensors, and [tokens, pairs] tables")
-
-
-def _overwrite(tensors: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    return [x.copy_(result) for x, result in zip(tensors, results, strict=True)]
 
 
 def _are_disjoint(tensors: list[Tensor]) -> bool:
@@ -142,35 +132,6 @@ def _save_tables(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     interleaved, inverse, backend = ctx.options
     return _OPS.rotate(grads, *ctx.saved_tensors, interleaved, not inverse, backend), None, None, None, None, None
-
-
-class _Rotation(torch.autograd.Function):
-    """The operator under `torch.func`, whose transforms cannot use the gradient that is registered with it."""
-
-    @staticmethod
-    def forward(cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, backend: str, *tensors: Tensor) -> Any:
-        return tuple(_OPS.rotate(list(tensors), cos, sin, interleaved, inverse, backend))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _save_tables(ctx, (None, *inputs[:5]), output)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        interleaved, inverse, backend = ctx.options
-        grads = _Rotation.apply(*ctx.saved_tensors, interleaved, not inverse, backend, *grads)  # type: ignore[no-untyped-call]
-        return None, None, None, None, None, *grads
-
-    @staticmethod
-    def vmap(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], int]:
-        """The mapped dimension becomes more tokens."""
-
-        def as_tokens(x: Tensor, dim: int | None) -> Tensor:
-            return (x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)).flatten(0, 1)
-
-        flat = (as_tokens(x, dim) if isinstance(x, Tensor) else x for x, dim in zip(arguments, dims, strict=True))
-        results = _Rotation.apply(*flat)  # type: ignore[no-untyped-call]
-        return tuple(x.unflatten(0, (info.batch_size, -1)) for x in results), 0
 
 
 class _RecordRotation(torch.autograd.Function):

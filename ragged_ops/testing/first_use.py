@@ -3,42 +3,49 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
+from threading import Lock, current_thread
 from typing import Any
 
-from ragged_ops.testing.suite import Check
-from ragged_ops.testing.table import entry_of, ops_with_entries
+import torch
 
-ALIGNED = {"model_dim": 128, "vocab_size": 1024}
-"""Sizes that get the blocks of a real model, which the kit's odd ones do not."""
-LEFT_OUT = ("long rows", "rounded", "lora", "wide heads", "not causal")
+from ragged_ops.testing.suite import Check
+from ragged_ops.testing.table import OPS
+
+SIZES = {"model_dim": 320, "vocab_size": 1024, "head_dim": 128}
+LAYOUT = {"strides": "contiguous", "layer_width": 320}
+"""With these, a case gets the blocks of a real model, and more steps than a pipeline has stages."""
+LEFT_OUT = ("long rows", "lora", "wide heads", "not causal")
 """These reach no further kernel."""
 
-_FAULTS: dict[tuple[Any, ...], list[str]] = {}
+_LOCK, _THREAD, _LOG = Lock(), "ragged_ops first use", logging.getLogger("ragged_ops")
 
 
 def first_use_faults(op: str, backend: str, config: Any) -> list[str]:
     """Why a backend failed on small inputs of this config's dtype and device. Each process finds that out once."""
+    if current_thread().name.startswith(_THREAD) or op not in OPS:  # a check may select this backend
+        return []
     form = "fused" if getattr(config, "model_dim", None) else "from logits" if hasattr(config, "model_dim") else ""
-    key = op, backend, config.dtype, config.device, form
-    if key not in _FAULTS and op in ops_with_entries():
-        _FAULTS[key] = []  # the checks select this backend too
-        try:
-            with ThreadPoolExecutor(1) as pool:  # a new thread has none of the caller's autocast, modes and tracers
-                _FAULTS[key] = pool.submit(_first_fault, *key).result()
-        except BaseException:
-            del _FAULTS[key]
-            raise
-        for fault in _FAULTS[key]:
-            logging.getLogger("ragged_ops").warning(f"the {backend} backend of {op} will not run: it {fault}")
-    return _FAULTS.get(key, [])
+    with _LOCK:  # other threads wait for the verdict
+        faults = _verdict(op, backend, config.dtype, config.device, form, False)
+        return faults or _verdict(op, backend, config.dtype, config.device, form, config.batch_invariant)
 
 
-def _first_fault(op: str, backend: str, dtype: str, device: str, form: str) -> list[str]:
-    for case in entry_of(op).cases:
-        is_wanted = case.name.startswith(form) and case.settings.get("dtype") == dtype
-        if is_wanted and not (case.invariance or case.sharded or any(each in case.name for each in LEFT_OUT)):
-            sizes = {name: size for name, size in ALIGNED.items() if case.settings.get(name)}
-            result = Check(op, backend, replace(case, settings=case.settings | sizes), device).run()
+@cache
+def _verdict(op: str, backend: str, dtype: str, device: str, form: str, invariance: bool) -> list[str]:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(f"{op} checks its kernels at first use: run this call once before a CUDA graph captures it")
+    _LOG.info(f"checking the {backend} backend of {op} on {device}")
+    # A new thread has none of the caller's modes and tracers. It runs its own backward: the caller may be autograd's.
+    with ThreadPoolExecutor(1, _THREAD, torch.autograd.set_multithreading_enabled, (False,)) as pool:
+        for case in OPS[op].cases:
+            is_wanted = case.name.startswith(form) and case.settings.get("dtype") == dtype and not case.sharded
+            if not is_wanted or case.invariance != invariance or any(each in case.name for each in LEFT_OUT):
+                continue
+            settings = case.settings | LAYOUT | {name: size for name, size in SIZES.items() if case.settings.get(name)}
+            result = pool.submit(Check(op, backend, replace(case, settings=settings), device).run).result()
             if result.status == "failed":
-                return [f"failed its check on {device} ({result.case}): {result.detail:.300}"]
+                fault = f"failed its check on {device} ({result.case}): {result.detail}"
+                _LOG.warning(f"the {backend} backend of {op} will not run: it {fault}")
+                return [fault]
     return []

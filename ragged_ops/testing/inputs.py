@@ -25,6 +25,7 @@ class Recipe:
     frozen: tuple[str, ...] = ()
     """Arguments whose names start so take no gradient."""
     heads: tuple[int, int] = (4, 2)
+    layer_width: int = 83
     positions: bool = False
     sinks: bool = False
     bias: bool = False

@@ -8,11 +8,13 @@ from itertools import pairwise
 from typing import Any, Literal
 from unittest.mock import patch
 
+import torch
+
 from ragged_ops.registry import registries
 from ragged_ops.testing.cases import Case
 from ragged_ops.testing.compare import check_invariance, check_values
 from ragged_ops.testing.inputs import require_device
-from ragged_ops.testing.table import entry_of, ops_with_entries
+from ragged_ops.testing.table import OPS, entry_of
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Check:
         return f"{self.op} on {self.backend} ({self._case.name})"
 
     def run(self) -> Result:
-        """A backend that raises has failed: this does not raise."""
+        """A backend that raises has failed. Only a lack of memory, which says nothing of it, is raised here."""
         case, registry = self._case, registries()[self.op]
         selection = {"backend": self.backend, "device": self.device, "backend_options": self.backend_options}
         config = registry.config_class(**case.config_fields | selection, batch_invariant=case.invariance)
@@ -54,15 +56,22 @@ class Check:
         op = entry_of(self.op)
         sample = op.sample(config, case.recipe)
         try:
-            module = registry.build(config)
+            module = registry.instantiate(backend, config)  # also one that selection has come to distrust
             if case.invariance:
                 check_invariance(module, sample)
             else:
                 with in_shards(module) if case.sharded else nullcontext():
                     check_values(module, sample, op)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            return Result(*name, "failed", str(error) if isinstance(error, AssertionError) else f"raised {error!r}")
+            return Result(*name, "failed", str(error) if isinstance(error, AssertionError) else _cause(error))
         return Result(*name, "passed")
+
+
+def _cause(error: BaseException) -> str:
+    """Triton nests its errors, and each starts with a kernel's source."""
+    return _cause(error.__cause__) if error.__cause__ else f"raised {type(error).__name__}: {str(error)[-300:]}"
 
 
 def checks(
@@ -71,7 +80,7 @@ def checks(
     """The checks of these ops, or of all: on one backend, or on each."""
     require_device(device)
     selected = {op: registry.backends for op, registry in registries(*ops).items()}
-    cases = {op: entry_of(op).cases for op in ops or ops_with_entries()}
+    cases = {op: entry_of(op).cases for op in ops or sorted(OPS)}
     valid = sorted({name for backends in selected.values() for name in backends})
     if backend is not None and backend not in valid:
         raise ValueError(f"unknown backend {backend!r}; valid backends: {', '.join(valid)}")

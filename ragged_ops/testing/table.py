@@ -29,13 +29,9 @@ OPS: dict[str, Op] = {
 }
 
 
-def ops_with_entries() -> list[str]:
-    return sorted(OPS)
-
-
 def entry_of(op: str) -> Op:
     if op not in OPS:
-        known = ", ".join(ops_with_entries())
+        known = ", ".join(sorted(OPS))
         raise ValueError(f"the kit has no cases for {op!r}, which `add_op` would give it; it has them for: {known}")
     return OPS[op]
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from ragged_ops.checks import may_skip_dispatcher
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.backward import GradientBuffers
 from ragged_ops.vocab.kernels import Kernels
 from ragged_ops.vocab.logits import ALL, Gradients, spans
 from ragged_ops.vocab.operator import NO_SECOND_DERIVATIVE, Call, flatten
 from ragged_ops.vocab.projection import add_gradients, column_sums
 from ragged_ops.vocab.reduction import Job, Reduction
-from ragged_ops.vocab.schedules import Block, Driver, whole_rows
+from ragged_ops.vocab.schedules import Block, Driver, whole_rows, widest
 
 SAME = 2.0**-20
 """How far two gradients of a row may differ, as a share of its largest entry: a few roundings in float32."""
@@ -41,9 +42,9 @@ class Loss:
 def is_worthwhile(job: Job, loss: Loss) -> bool:
     """Whether a gradient is wanted, and can be taken now. A tracer cannot follow a backward inside a forward."""
     learns = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in job.inputs)
-    if not learns or job.support is not None or not job.rows or torch.compiler.is_compiling():
+    if not learns or job.support is not None or not job.rows or is_compiling():
         return False
-    if job.device.type != "cpu" and loss.memory / (4 * job.vocab_size) < min(job.rows, DEVICE_ROWS):
+    if job.device.type != "cpu" and min(job.rows, loss.memory / (4 * widest(job))) < DEVICE_ROWS:
         return False
     with torch.no_grad():
         return may_skip_dispatcher(*job.inputs, *job.constants)
@@ -81,7 +82,9 @@ def _guess(loss: Loss, state: Reduction, block: Block, rows: Tensor) -> Tensor:
     # Checkpointing must not take over what this small graph saves, or our own backward would set it off.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     # The call that counts must draw the noise that it would draw alone.
-    same_noise = torch.random.fork_rng([] if rows.is_cpu else [rows.device], device_type=rows.device.type)
+    same_noise = torch.random.fork_rng(
+        [] if rows.is_cpu else [rows.device], not loss.is_sum, device_type=rows.device.type
+    )
     with torch.enable_grad(), hooks, same_noise:
         leaf = state.data.detach().requires_grad_()
         value = loss.function(state.read(leaf, block.logits), rows)

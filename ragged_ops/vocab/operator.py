@@ -16,6 +16,7 @@ from torch import Tensor
 from ragged_ops.checks import concrete, may_skip_dispatcher, require_memory
 from ragged_ops.configs.head import HeadConfig
 from ragged_ops.registry import registries
+from ragged_ops.tracing import is_compiling
 from ragged_ops.vocab.backward import backward
 from ragged_ops.vocab.edits import Edits, Runs, TokenCounts
 from ragged_ops.vocab.kernels import Kernels
@@ -108,7 +109,7 @@ def run(kernels: Kernels, identity: str, job: Job) -> Tensor:
     """The `data` of the job's finished state. `identity` tells an operator how to build these kernels."""
     tensors: list[Tensor] = []
     tree = flatten(job, tensors)
-    if torch.compiler.is_compiling():
+    if is_compiling():
         data: Tensor = torch.ops.ragged_ops.vocab_forward(write_spec(identity, tree), tensors)
     else:  # the operator's own autograd would not work under `torch.func`
         data = _Forward.apply(Call(kernels, tree, identity), *tensors)  # type: ignore[no-untyped-call]

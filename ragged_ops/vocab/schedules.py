@@ -185,9 +185,9 @@ def even_spans(total: int, most: int) -> list[slice]:
     return spans(total, -(-total // max(-(-total // max(most, 1)), 1)))
 
 
-def widest(driver: Driver) -> int:
+def widest(job: Job) -> int:
     """The most columns that any rank holds. Sizes follow from it, so that all ranks take the same steps."""
-    return max(driver.job.shard.sizes) if driver.job.shard else driver.job.vocab_size
+    return max(job.shard.sizes) if job.shard else job.vocab_size
 
 
 def whole_rows(driver: Driver, state: Reduction, memory: float) -> Iterator[Block]:
@@ -198,7 +198,7 @@ def whole_rows(driver: Driver, state: Reduction, memory: float) -> Iterator[Bloc
         return
     kernels, (_, sides, live) = driver.kernels, driver.without_ignored(state, driver.sides)
     count = sides[0].x.count
-    row_bytes = widest(driver) * sum(side.dtype.itemsize for side in sides if side.weight is not None)
+    row_bytes = widest(driver.job) * sum(side.dtype.itemsize for side in sides if side.weight is not None)
     places = even_spans(count, int(memory // row_bytes) if row_bytes else count)
     buffers = [tile_buffer(kernels.matmuls, side, places[0].stop, side.width, side.dtype) for side in sides if places]
     for place in places:

@@ -99,7 +99,7 @@ def crashes(right, job):
         (overwrites_its_input, "from logits, plain, float32", "the input x, which should not change"),
         (has_a_wrong_inference_path, "from logits, plain, float32", "logprobs without autograd differs"),
         (reuses_its_buffer_in_backward, "from logits, plain, float32", "the second gradient of x differs"),
-        (crashes, "from logits, plain, float32", "raised RuntimeError('no kernel')"),
+        (crashes, "from logits, plain, float32", "raised RuntimeError: no kernel"),
     ],
 )
 def test_a_fault_is_caught_and_named(fault, case, message):

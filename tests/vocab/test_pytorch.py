@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -153,8 +154,9 @@ def test_tracers_and_unusual_tensors_reach_the_operator(tuned, kind):
     assert_close(make_fx(call, _error_on_data_dependent_ops=False)(torch.zeros(2, 4))(x), call(x))
     assert_close(call(torch._neg_view(-x)), call(x))
     assert_close(call(AsyncCollectiveTensor(x)), call(x))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        call(forward_ad.make_dual(x, x))
+    is_rotary = kind == 2  # which is linear, and alone has a forward mode
+    with forward_ad.dual_level(), nullcontext() if is_rotary else pytest.raises(NotImplementedError):
+        assert_close(forward_ad.unpack_dual(call(forward_ad.make_dual(x, x.cos()))).tangent, call(x.cos()))
 
 
 def test_a_mask_that_is_a_subclass_is_applied(tuned):

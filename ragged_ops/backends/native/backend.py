@@ -20,9 +20,8 @@ class NativeBackend(Backend):
     def unavailable(cls) -> list[str]:
         try:
             library.load()
-        except OSError as error:
-            if library.describe()["path"]:  # an install without a compiler has said so itself
-                _report(str(error))
+        except (OSError, AttributeError) as error:  # the second is for a missing symbol
+            _report(str(error))
             return [str(error)]
         return []
 

@@ -3,7 +3,6 @@
 A kernel that finds a bad value gives up. The ordinary steps then run, and say what was wrong.
 """
 
-import torch
 from torch import Tensor
 
 from ragged_ops.backends.native import arguments
@@ -12,18 +11,14 @@ from ragged_ops.vocab.logits import Logits
 from ragged_ops.vocab.reductions import sample, scores
 
 
-def _allocate(shapes: dict[str, tuple[tuple[int, ...], torch.dtype]]) -> dict[str, Tensor]:
-    return {name: torch.empty(*shape, dtype=dtype, device="cpu") for name, (shape, dtype) in shapes.items()}
-
-
 def score(reduction: scores.Scores, logits: Logits) -> dict[str, Tensor] | None:
-    results = _allocate(reduction.result_shapes(logits))
+    results = reduction.empty_results(logits)
     outputs = [reduction.ignore_index, *map(results.get, scores.OUTPUTS)]
     return results if launch("scores_call", arguments.query(reduction), arguments.tile(logits), outputs) else None
 
 
 def draw(reduction: sample.Sample, logits: Logits) -> dict[str, Tensor] | None:
-    results = _allocate(reduction.result_shapes(logits))
+    results = reduction.empty_results(logits)
     if reduction.score_ids is not None:  # the kernel of the report would find a bad one too late
         reduction.live_rows(logits.width, may_wait=True)
     state = reduction.with_data(reduction.data)

@@ -1,5 +1,5 @@
 """The textbook formulas under plain autograd."""
 
-from ragged_ops.backends.reference import attention, head, layers, rotary
+from ragged_ops.backends.reference import head, layers
 
-__all__ = ["attention", "head", "layers", "rotary"]
+__all__ = ["head", "layers"]

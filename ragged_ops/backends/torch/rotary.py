@@ -1,11 +1,11 @@
 """Rotary in PyTorch."""
 
-import torch
 from torch import Tensor
 
 from ragged_ops.backends.torch.backend import TorchBackend
 from ragged_ops.modules.rotary import RotaryRegistry
 from ragged_ops.modules.rotary_kernel import RotaryKernel
+from ragged_ops.tracing import is_compiling
 
 # On a CPU, tiles of this many values keep the temporaries in cache.
 TILE = 1 << 18
@@ -38,7 +38,7 @@ class TorchRotary(TorchBackend, RotaryKernel):
 
 
 def _tiles(x: Tensor) -> list[slice]:
-    if torch.compiler.is_compiling() or not x.is_cpu or x.numel() <= TILE:
+    if is_compiling() or not x.is_cpu or x.numel() <= TILE:
         return [slice(None)]
     tokens = max(TILE // x[0].numel(), 1)
     return [slice(start, start + tokens) for start in range(0, len(x), tokens)]

@@ -12,22 +12,25 @@ from ragged_ops.testing.cases import Named, make_cases
 from ragged_ops.testing.inputs import Sample
 from ragged_ops.testing.op import Op, input_dtype
 
-WIDTH, OUTPUTS = 83, 71
+OUTPUTS = 71
 
 
 def _draw_rows(sample: Sample, config: Any) -> None:
-    sample.per_token["x"], sample.takes_batch = sample.normal(sample.tokens, WIDTH, std=2, mean=0.5), False
+    sample.per_token["x"] = sample.normal(sample.tokens, sample.recipe.layer_width, std=2, mean=0.5)
+    sample.takes_batch = False
 
 
 def _draw_linear(sample: Sample, config: Any) -> None:
     _draw_rows(sample, config)
-    sample.shared["weight"] = sample.normal(OUTPUTS, WIDTH, std=0.1)
+    sample.shared["weight"] = sample.normal(OUTPUTS, sample.recipe.layer_width, std=0.1)
     sample.shared |= {"bias": sample.normal(OUTPUTS)} if sample.recipe.bias else {}
 
 
 def _draw_norm(sample: Sample, config: Any) -> None:
     _draw_rows(sample, config)
-    sample.shared |= {name: sample.normal(WIDTH) for name in ("weight", "bias") if sample.recipe.bias}
+    sample.shared |= {
+        name: sample.normal(sample.recipe.layer_width) for name in ("weight", "bias") if sample.recipe.bias
+    }
 
 
 def _linear(call: Call) -> Any:

@@ -183,9 +183,9 @@ class Sample(Reduction):
             job.device
         )
 
-    def result_shapes(self, logits: Logits) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        wanted = ("token_ids", "logprobs", *self.outputs)
-        return {name: ((logits.x.count,), OUTPUTS[name]) for name in wanted if name in OUTPUTS}
+    def empty_results(self, logits: Logits) -> dict[str, Tensor]:
+        wanted = [name for name in ("token_ids", "logprobs", *self.outputs) if name in OUTPUTS]
+        return {name: torch.empty(logits.x.count, dtype=OUTPUTS[name], device=logits.x.table.device) for name in wanted}
 
     def with_scores(self, drawn: dict[str, Tensor], logits: Logits, score: Callable[..., Any]) -> dict[str, Tensor]:
         """What a kernel has drawn, and the rest of the results. `score` is that backend's whole call of `Scores`."""
@@ -213,7 +213,7 @@ class Sample(Reduction):
 
     def _rows_at_once(self, driver: Driver) -> int:
         job = driver.job
-        rows = (CPU_ELEMENTS if job.device.type == "cpu" else DEVICE_ELEMENTS) // widest(driver)
+        rows = (CPU_ELEMENTS if job.device.type == "cpu" else DEVICE_ELEMENTS) // widest(job)
         if job.shard or Sample not in driver.backend.reductions:  # PyTorch finds the cuts
             return max(rows, 2)
         return 8 * max(rows, 1) if self._stages(driver) else job.rows  # staging alone has fewer temporaries

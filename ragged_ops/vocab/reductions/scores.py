@@ -13,6 +13,7 @@ choice of MAX, so autograd differentiates the read-out, and a kernel sees only t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf, nan
 
 import torch
@@ -119,11 +120,12 @@ class Scores(Reduction):
     def layout(self, job: Job) -> tuple[int, torch.dtype]:
         return PICKED + self.picks + 2 * self.top_k, state_dtype(job.device)
 
-    def result_shapes(self, logits: Logits) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-        """The shape and dtype of each result, for a kernel that writes them itself."""
+    def empty_results(self, logits: Logits) -> dict[str, Tensor]:
+        """For a kernel that writes them itself."""
         lists = {"top_ids": [self.top_k], "top_logprobs": [self.top_k], "score_logprobs": [self.picks - 1]}
+        empty, dtypes = partial(torch.empty, device=logits.x.table.device), dict.fromkeys(REAL_OUTPUTS, logits.dtype)
         return {
-            name: ((logits.x.count, *lists.get(name, ())), logits.dtype if name in REAL_OUTPUTS else torch.int64)
+            name: empty(logits.x.count, *lists.get(name, ()), dtype=dtypes.get(name, torch.int64))
             for name in self.outputs
         }
 

@@ -65,8 +65,8 @@ def test_sources_compile_for_aarch64(tmp_path):
     assert int.from_bytes(header[18:], "little") == 183  # ELF's number for AArch64
 
 
-def test_a_library_that_does_not_load_is_reported_once(tmp_path):
-    (broken := tmp_path / "kernels.so").write_text("no library")
+@pytest.mark.parametrize("broken", [__file__, torch._C.__file__], ids=["no library", "without our symbols"])
+def test_a_library_that_does_not_load_is_reported_once(broken):
     script = "import torch, ragged_ops.functional as F; F.entropy(torch.ones(3)); F.sample(torch.ones(3))"
     environment = os.environ | {library.LIBRARY_VARIABLE: str(broken)}
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)

@@ -39,4 +39,9 @@ def test_conforms(check):
 )
 def test_the_check_at_first_use_passes(op, fields):
     fields = {"model_dim": None} | fields if issubclass(registries()[op].config_class, HeadConfig) else {}
-    assert first_use_faults(op, "triton", SimpleNamespace(dtype="bfloat16", device="cpu", **fields)) == []
+    assert (
+        first_use_faults(
+            op, "triton", SimpleNamespace(dtype="bfloat16", device="cpu", batch_invariant=EXHAUSTIVE, **fields)
+        )
+        == []
+    )

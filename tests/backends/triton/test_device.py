@@ -47,6 +47,8 @@ def training_step(backend):
             unembed(hidden, weight, batch, gamma=gamma),
             kl(hidden, hidden * 0.5, batch, weight_p=weight, weight_q=weight),
             F.linear_jsd(hidden, weight, hidden * 0.5, weight, backend=backend),
+            F.linear_cross_entropy(hidden, weight, ids, backend=backend),
+            F.linear_cross_entropy(hidden.repeat(32, 1), weight, ids.repeat(32), backend=backend),  # three matmuls
             F.logprobs(hidden @ weight.T, ids, backend=backend).logprobs,
             F.linear_entropy(hidden, weight, support=support, backend=backend),
             attention(*rotary(heads, heads, batch), heads, batch),

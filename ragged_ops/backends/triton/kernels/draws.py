@@ -25,8 +25,7 @@ def _held(logits: Logits) -> Logits:
 def _draw(reduction: Sample, logits: Logits) -> dict[str, Tensor]:
     state = reduction.with_data(logits.x.table.new_empty((logits.x.count, COLUMNS), dtype=torch.float64))
     state.finds_floor = True
-    shapes = state.result_shapes(logits)
-    result = {name: state.data.new_empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+    result = state.empty_results(logits)
     sample.fold(state, logits, result)
     return state.with_scores(result, logits, outputs.compute)
 

@@ -116,8 +116,7 @@ def compute(reduction: Scores, logits: Logits) -> dict[str, Tensor]:
             pick(replace(logits, live=None), targets, state.pivot)
     fold(state, logits, empty=True, ignored=state.ignore_index)
 
-    shapes = state.result_shapes(logits)
-    outputs = {name: state.data.new_empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+    outputs = state.empty_results(logits)
     results = (describe_query(state, state.ids, 0), Outputs(**outputs))
     options = (logits.width, state.ignore_index, exact_sharpness(logits), vector(logits.temperature))
     launch(scores_read, streaming_plan(32, 32), device, count, 1, *results, *options)
