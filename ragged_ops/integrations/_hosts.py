@@ -1,10 +1,12 @@
 """The libraries whose internals we replace, and the error for a release in which we do not recognise them."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class Host:
             yield
         except (ImportError, AttributeError) as error:
             self.refuse(str(error))
+
+
+@cache
+def source(function: Any) -> str:
+    return "" if function is None else inspect.getsource(function)
 
 
 TRL = Host("trl", ("1.20", "1.21"))

@@ -141,7 +141,7 @@ def test_installations_are_undone_in_any_order():
     first, second = install("torch"), install("reference")
     first.undo()
     first.undo()
-    assert utils._ChunkedLogProbFunction.ops.logprob.backend == "reference"
+    assert utils._ChunkedLogProbFunction.apply.args[0].logprob.backend == "reference"
     second.undo()
     assert vars(utils) == before
 

@@ -8,9 +8,8 @@ from ragged_ops.registry import check_selection
 
 with TRL.seams():
     from ragged_ops.integrations.trl._backbone import backbone_changes
-    from ragged_ops.integrations.trl._divergence import divergence_changes
     from ragged_ops.integrations.trl._generation import generation_changes
-    from ragged_ops.integrations.trl._logprobs import logprob_changes
+    from ragged_ops.integrations.trl._head import divergence_change, logprob_change
     from ragged_ops.integrations.trl._sharing import sharing_changes
 
 __all__ = ["install"]
@@ -35,8 +34,8 @@ def install(
     check_selection(ops, ("logprob", "entropy", "kl", "jsd", "sample"), Profile().say)
     with TRL.seams():
         installation = Installation(
-            *logprob_changes(ops),
-            *divergence_changes(ops),
+            logprob_change(ops),
+            divergence_change(ops),
             *generation_changes(ops, share_prefixes, sampler or ops.batch_invariant),
             *(sharing_changes() if share_prefixes else ()),
         )

@@ -11,9 +11,8 @@ from trl.trainer import distillation_trainer, grpo_trainer, rloo_trainer
 
 from ragged_ops.configs import OpsConfig
 from ragged_ops.integrations import huggingface
-from ragged_ops.integrations._hosts import TRL
+from ragged_ops.integrations._hosts import TRL, source
 from ragged_ops.integrations.huggingface.loss import causal_lm_in
-from ragged_ops.integrations.trl._seams import source
 from ragged_ops.models.patch import Change, Installation, original
 from ragged_ops.models.prefill import shared_prefill
 from ragged_ops.models.profile import CONFIG

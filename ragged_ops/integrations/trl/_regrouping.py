@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from trl.trainer import grpo_trainer, rloo_trainer
 
-from ragged_ops.integrations._hosts import TRL
-from ragged_ops.integrations.trl._seams import source
+from ragged_ops.integrations._hosts import TRL, source
 from ragged_ops.models.patch import Change, Installation, around, original
 
 SEAM = "split_tensor_dict"

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from trl.trainer import dpo_trainer, grpo_trainer, rloo_trainer, utils
 
-from ragged_ops.integrations._hosts import TRL
+from ragged_ops.integrations._hosts import TRL, source
 from ragged_ops.integrations.trl._regrouping import regrouping_changes
-from ragged_ops.integrations.trl._seams import source
 from ragged_ops.models.packing.attention import Unpackable
 from ragged_ops.models.packing.packs import Pack
 from ragged_ops.models.padded import packed_decoder
