@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from ragged_ops.configs import LogProbConfig
 from ragged_ops.models.deferred import recipe_of
-from ragged_ops.models.output_layer import HeadError, OutputLayer, logits_in
+from ragged_ops.models.output_layer import HeadError as HeadError
+from ragged_ops.models.output_layer import OutputLayer, logits_in
 from ragged_ops.models.profile import checking, in_evaluation
+from ragged_ops.models.profile import is_checking as is_checking  # the package's stub can name only its own modules
 from ragged_ops.models.recipe import Recipe
 
 

@@ -1,0 +1,13 @@
+from .fused import FusedHead as FusedHead
+from .fused import fuse_head as fuse_head
+from .generation import generate as generate
+from .head import Head as Head
+from .head import HeadError as HeadError
+from .head import is_checking as is_checking
+from .head import verified_head as verified_head
+from .installation import install as install
+from .loss import fuse_loss as fuse_loss
+from .rotary import rotary_config as rotary_config
+from .scores import hidden_states as hidden_states
+from .scores import micro_batches as micro_batches
+from .scores import token_scores as token_scores
