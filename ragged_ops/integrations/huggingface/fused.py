@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -11,16 +12,33 @@ from torch.utils._pytree import tree_leaves
 
 from ragged_ops import functional as F
 from ragged_ops.functional._options import LogProbOptions, check_options
-from ragged_ops.integrations.huggingface._fusion import Fusion
 from ragged_ops.models.deferred import recipe_of
 from ragged_ops.models.output_layer import HeadError, OutputLayer, as_matmul_input, logits_in
-from ragged_ops.models.patch import by_name
+from ragged_ops.models.patch import Installation, by_name
 from ragged_ops.models.profile import profile_of
 from ragged_ops.models.recipe import Recipe
 from ragged_ops.models.sharding import whole
 from ragged_ops.vocab.results import TokenScores
 
 LossFunction = Callable[..., Any]
+MARK = "_ragged_ops_fused"
+
+
+class FusedHead(Installation):
+    """The forward that `fuse_head` or `fuse_loss` put in place, until `undo()` or the end of a `with` block."""
+
+    def __init__(self, model: Any, layer: nn.Module, ours: Callable[..., Any]) -> None:
+        """Each call becomes `ours(model, forward, args, kwargs)`."""
+        # The layer is marked too, since a model may be fused again through a wrapper, such as peft's.
+        if MARK in vars(model) or MARK in vars(layer):
+            raise HeadError("this model's head is already fused: undo that first")
+        # A deep copy of the model rebinds a partial to the copy, which it would not do for a closure.
+        forward = update_wrapper(partial(self._dispatch, partial(ours, model), model.forward), model.forward)
+        super().__init__((model, {"forward": forward, MARK: True}), (layer, {MARK: True}))
+
+    def _dispatch(self, ours: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Once undone it only passes on, for a later wrapper that still holds it."""
+        return ours(forward, args, kwargs) if self._entries else forward(*args, **kwargs)
 
 
 def fuse_head(
@@ -31,7 +49,7 @@ def fuse_head(
     probe: Callable[[], Any] | None = None,
     keep_outputs: bool = False,
     **options: Any,
-) -> "FusedHead":
+) -> FusedHead:
     """Make `model(..., labels=labels)` return `TokenScores`, or `loss_fn(hidden, weight, bias, labels)`.
 
     `name` is a glob pattern for the output layer, by default `model.get_output_embeddings()`. `options` are those of
@@ -42,7 +60,8 @@ def fuse_head(
     """
     if loss_fn is None:
         check_options(LogProbOptions, options)
-    return FusedHead(model, _find_output_layer(model, name), loss_fn, options, keep_outputs)
+    name = _find_output_layer(model, name)
+    return FusedHead(model, model.get_submodule(name), partial(_forward, name, loss_fn, options, keep_outputs))
 
 
 def _find_output_layer(model: nn.Module, pattern: str | None) -> str:
@@ -62,53 +81,53 @@ def _find_output_layer(model: nn.Module, pattern: str | None) -> str:
     return names[0]
 
 
-class FusedHead(Fusion):
-    """The forward that `fuse_head` put in place, until `undo()` or the end of a `with` block."""
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _forward(
+    name: str,
+    loss_fn: LossFunction | None,
+    options: dict[str, Any],
+    keep_outputs: bool,
+    model: nn.Module,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if kwargs.get("labels") is None and kwargs.get("shift_labels") is None:
+        if "head_options" in kwargs:
+            raise HeadError("head_options apply only to a fused head, in a call with labels")
+        return forward(*args, **kwargs)
+    _refuse_strays(forward, kwargs)
+    options = options | kwargs.pop("head_options", {})
+    shifted = kwargs.get("shift_labels")
+    if hasattr(model, "prepare_inputs_for_generation"):
+        from ragged_ops.models.packing.flattened import separate_samples
 
-    def __init__(
-        self, model: nn.Module, name: str, loss_fn: LossFunction | None, options: dict[str, Any], keep_outputs: bool
-    ) -> None:
-        super().__init__(model, model.get_submodule(name))
-        self._name, self._loss_fn, self._options, self._keep_outputs = name, loss_fn, options, keep_outputs
-
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _forward(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kwargs.get("labels") is None and kwargs.get("shift_labels") is None:
-            if "head_options" in kwargs:
-                raise HeadError("head_options apply only to a fused head, in a call with labels")
-            return forward(*args, **kwargs)
-        _refuse_strays(forward, kwargs)
-        model, options = self._model, self._options | kwargs.pop("head_options", {})
-        shifted = kwargs.get("shift_labels")
-        if hasattr(model, "prepare_inputs_for_generation"):
-            from ragged_ops.models.packing.flattened import separate_samples
-
-            # It keeps its labels and is told that their cross-entropy is 0, so its loss holds its other terms alone.
-            args, kwargs = by_name(forward, args, kwargs | ({"labels": shifted} if shifted is not None else {}))
-            separate_samples(model, kwargs, options.get("ignore_index", -100))
-            labels = kwargs["labels"] if shifted is None else shifted
-        else:
-            labels, _ = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
-            labels = labels if shifted is None else shifted
-        with OutputLayer(model.get_submodule(self._name), profile_of(model).say).deferring(_no_cross_entropy):
-            outputs = forward(*args, **kwargs)
-        if not self._keep_outputs and _holds_a_loss(outputs):
-            raise HeadError(
-                "the model also has a loss, such as a z-loss or a mixture of experts' aux_loss, that would be dropped: "
-                "use fuse_loss, or pass keep_outputs=True to fuse_head and add it to your own"
-            )
-        recipe = recipe_of(logits_in(outputs))
-        labels = labels.to(recipe.hidden.device)
-        if virtual := _virtual_tokens(model, recipe.hidden, labels):
-            labels = nn.functional.pad(labels, (virtual, 0), value=options.get("ignore_index", -100))
-        if self._loss_fn:
-            given = {"shifted": shifted is not None or None, "num_items_in_batch": kwargs.get("num_items_in_batch")}
-            options |= {name: value for name, value in given.items() if value is not None}
-            result = _own_loss(self._loss_fn, recipe, labels, options)
-        else:
-            result = _scores(recipe, labels, shifted is not None, options)
-        result = _Scores(vars(result)) if isinstance(result, TokenScores) else result
-        return (result, outputs) if self._keep_outputs else result
+        # It keeps its labels and is told that their cross-entropy is 0, so its loss holds its other terms alone.
+        args, kwargs = by_name(forward, args, kwargs | ({"labels": shifted} if shifted is not None else {}))
+        separate_samples(model, kwargs, options.get("ignore_index", -100))
+        labels = kwargs["labels"] if shifted is None else shifted
+    else:
+        labels, _ = kwargs.pop("labels", None), kwargs.pop("shift_labels", None)
+        labels = labels if shifted is None else shifted
+    with OutputLayer(model.get_submodule(name), profile_of(model).say).deferring(_no_cross_entropy):
+        outputs = forward(*args, **kwargs)
+    if not keep_outputs and _holds_a_loss(outputs):
+        raise HeadError(
+            "the model also has a loss, such as a z-loss or a mixture of experts' aux_loss, that would be dropped: "
+            "use fuse_loss, or pass keep_outputs=True to fuse_head and add it to your own"
+        )
+    recipe = recipe_of(logits_in(outputs))
+    labels = labels.to(recipe.hidden.device)
+    if virtual := _virtual_tokens(model, recipe.hidden, labels):
+        labels = nn.functional.pad(labels, (virtual, 0), value=options.get("ignore_index", -100))
+    if loss_fn:
+        given = {"shifted": shifted is not None or None, "num_items_in_batch": kwargs.get("num_items_in_batch")}
+        options |= {key: value for key, value in given.items() if value is not None}
+        result = _own_loss(loss_fn, recipe, labels, options)
+    else:
+        result = _scores(recipe, labels, shifted is not None, options)
+    result = _Scores(vars(result)) if isinstance(result, TokenScores) else result
+    return (result, outputs) if keep_outputs else result
 
 
 def _refuse_strays(forward: Callable[..., Any], kwargs: dict[str, Any]) -> None:

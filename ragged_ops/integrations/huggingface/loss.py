@@ -1,6 +1,5 @@
 """One line for a training script: the model's own loss, with no logits."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ragged_ops import functional as F
-from ragged_ops.integrations.huggingface._fusion import Fusion
+from ragged_ops.integrations.huggingface.fused import FusedHead
 from ragged_ops.models.deferred import Deferred, recipe_of
 from ragged_ops.models.output_layer import CROSS_ENTROPY, HeadError, OutputLayer
 from ragged_ops.models.patch import by_name
@@ -26,7 +25,7 @@ WHOLE_LOGITS = (
 
 def fuse_loss(
     model: nn.Module, *, label_smoothing: float = 0.0, memory_mib: float = LOSS_MIB, backend: str = "auto"
-) -> "FusedLoss":
+) -> FusedHead:
     """In training mode, make `model(ids, labels=labels)` return the same outputs, with logits made only if read.
 
     `model` is a Transformers causal LM, or a wrapper of one, such as peft's. Calls in evaluation mode or without labels
@@ -35,7 +34,9 @@ def fuse_loss(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must lie in [0, 1]; got {label_smoothing}")
     options: dict[str, Any] = {"label_smoothing": label_smoothing, "memory_mib": memory_mib}
-    return FusedLoss(causal_lm_in(model), options | ({} if backend == "auto" else {"backend": backend}))
+    options |= {} if backend == "auto" else {"backend": backend}
+    inner = causal_lm_in(model)
+    return FusedHead(inner, inner.get_output_embeddings(), partial(_forward, options))
 
 
 def causal_lm_in(model: nn.Module) -> Any:
@@ -47,42 +48,30 @@ def causal_lm_in(model: nn.Module) -> Any:
     return inner
 
 
-class FusedLoss(Fusion):
-    """The forward that `fuse_loss` put in place, until `undo()` or the end of a `with` block."""
+@torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+def _forward(options: dict[str, Any], model: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    from ragged_ops.models.packing.flattened import separate_samples
 
-    def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        super().__init__(model, model.get_output_embeddings())
-        self._options, self._warned = options, False
-
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def _forward(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from ragged_ops.models.packing.flattened import separate_samples
-
-        model, (args, kwargs), smooths = self._model, by_name(forward, args, kwargs), self._options["label_smoothing"]
-        if kwargs.get("fused_lm_head"):  # TRL's trainers fuse the head themselves
-            if smooths:
-                raise HeadError("TRL's trainers compute their own loss, which fuse_loss's label_smoothing cannot reach")
-            return forward(*args, **kwargs)
-        if kwargs.get("labels") is None:
-            outputs = forward(*args, **kwargs)
-            self._warn_of_logits(outputs)
-            return outputs
-        separate_samples(model, kwargs, kwargs.get("ignore_index", -100))
-        losses: list[Tensor] = []
-        cross_entropy = partial(_cross_entropy, config_of(model).settings("logprob") | self._options, losses)
-        layer = OutputLayer(model.get_output_embeddings(), profile_of(model).say)
-        with layer.deferring(cross_entropy, defers=model.training):
-            outputs = forward(*args, **kwargs)
-        if smooths and not losses:
-            raise HeadError("this model's loss does not call F.cross_entropy, so label_smoothing cannot reach it")
-        return outputs
-
-    def _warn_of_logits(self, outputs: Any) -> None:
+    (args, kwargs), smooths = by_name(forward, args, kwargs), options["label_smoothing"]
+    if kwargs.get("fused_lm_head"):  # TRL's trainers fuse the head themselves
+        if smooths:
+            raise HeadError("TRL's trainers compute their own loss, which fuse_loss's label_smoothing cannot reach")
+        return forward(*args, **kwargs)
+    if kwargs.get("labels") is None:
+        outputs = forward(*args, **kwargs)
         logits = getattr(outputs, "logits", None)
-        trains = self._model.training and isinstance(logits, Tensor) and logits.requires_grad and logits.numel()
-        if trains and not self._warned:
-            self._warned = True
-            warnings.warn(WHOLE_LOGITS, stacklevel=2)
+        if model.training and isinstance(logits, Tensor) and logits.requires_grad and logits.numel():
+            profile_of(model).say(WHOLE_LOGITS)
+        return outputs
+    separate_samples(model, kwargs, kwargs.get("ignore_index", -100))
+    losses: list[Tensor] = []
+    cross_entropy = partial(_cross_entropy, config_of(model).settings("logprob") | options, losses)
+    layer = OutputLayer(model.get_output_embeddings(), profile_of(model).say)
+    with layer.deferring(cross_entropy, defers=model.training):
+        outputs = forward(*args, **kwargs)
+    if smooths and not losses:
+        raise HeadError("this model's loss does not call F.cross_entropy, so label_smoothing cannot reach it")
+    return outputs
 
 
 def _cross_entropy(options: Any, losses: list[Tensor], logits: Tensor, targets: Tensor, **own: Any) -> Tensor:

@@ -252,15 +252,14 @@ def test_evaluation_and_label_smoothing_equal_trainers_own(share, tmp_path):
 @pytest.mark.parametrize(
     ("setting", "advice"),
     [
-        ({"label_smoothing_factor": 0.2}, r"fuse_loss\(model, label_smoothing="),
-        ({"loss": lambda outputs, labels, **_: outputs.logits.square().mean()}, r"fuse_head\(model, loss_fn="),
+        ({"label_smoothing_factor": 0.2}, "fuse_loss(model, label_smoothing="),
+        ({"loss": lambda outputs, labels, **_: outputs.logits.square().mean()}, "fuse_head(model, loss_fn="),
     ],
 )
-def test_a_setting_that_withholds_the_labels_gets_one_warning(setting, advice, tmp_path):
+def test_a_setting_that_withholds_the_labels_gets_one_warning(setting, advice, tmp_path, caplog):
     _, expected, _ = trainer_for(tmp_path, **setting)
-    with pytest.warns(UserWarning, match=advice) as caught:
-        _, found, _ = trainer_for(tmp_path, {}, **setting)
-    assert sum("fuse_loss" in str(each.message) for each in caught) == 1
+    _, found, _ = trainer_for(tmp_path, {}, **setting)
+    assert [advice in each for each in caplog.messages if "fuse_loss" in each] == [True]
     assert_close(found, expected, atol=0, rtol=0)
 
 
