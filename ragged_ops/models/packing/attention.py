@@ -1,5 +1,6 @@
 """Our attention op in place of a Transformers model's own: along the paths of a pack, or under the model's own mask."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -48,7 +49,7 @@ class _Span:
     kv_batch: RaggedBatch
 
 
-def _spans(pack: Pack, device: torch.device) -> Iterator[_Span]:
+def _spans(pack: Pack, device: torch.device, max_keys: float) -> Iterator[_Span]:
     start, lengths, kv_lengths = 0, [], []
     keys: list[int] = []
     for index, (path, shared) in enumerate(zip(pack.paths, pack.shared, strict=True)):
@@ -56,7 +57,7 @@ def _spans(pack: Pack, device: torch.device) -> Iterator[_Span]:
             lengths.append(len(path) - shared)
             kv_lengths.append(len(path))
             keys += path
-        if keys and (len(keys) >= MAX_KEYS or index == len(pack.paths) - 1):
+        if keys and (len(keys) >= max_keys or index == len(pack.paths) - 1):
             queries = slice(start, start + sum(lengths))
             yield _Span(
                 queries if lengths == kv_lengths else torch.tensor(keys, device=device),
@@ -96,19 +97,14 @@ class _Tree:
 
     @cached_property
     def spans(self) -> list[_Span]:
-        return list(_spans(self.pack, self.device))
+        return list(_spans(self.pack, self.device, MAX_KEYS))
 
     def index(self, window: int | None, chunk_size: int | None) -> KeyIndex:
         if (window, chunk_size) not in self._indices:
-            paths = [
-                (path, shared) for path, shared in zip(self.pack.paths, self.pack.shared, strict=True) if path[shared:]
-            ]
-            own = RaggedBatch.from_lengths([len(path) - shared for path, shared in paths], device=self.device)
-            seen = RaggedBatch.from_lengths([len(path) for path, _ in paths], device=self.device)
-            rows = [row for path, _ in paths for row in path]
-            self._indices[window, chunk_size] = KeyIndex.of(
-                own, seen, rows, sliding_window=window, chunk_size=chunk_size
-            )
+            (span,) = _spans(self.pack, self.device, math.inf)
+            rows = span.keys if isinstance(span.keys, Tensor) else None
+            index = KeyIndex.of(span.batch, span.kv_batch, rows, sliding_window=window, chunk_size=chunk_size)
+            self._indices[window, chunk_size] = index
         return self._indices[window, chunk_size]
 
     def attend(
