@@ -13,8 +13,7 @@ from ragged_ops.registry import check_selection
 with VERL.seams():
     from verl.models.transformers import monkey_patch
 
-    from ragged_ops.integrations.verl._forward import fuse_forward
-    from ragged_ops.integrations.verl._seam import SEAM, check_seam, is_fused_by_verl
+    from ragged_ops.integrations.verl._forward import SEAM, check_seam, fuse_forward, is_fused_by_verl
 
 __all__ = ["install"]
 
