@@ -78,9 +78,7 @@ torch.library.define(
 torch.library.impl(_NAME, "default", lambda *call: torch.tensor(read_layout(*call), dtype=torch.int64, device="cpu"))
 
 
+@torch.library.register_fake(_NAME)  # type: ignore[untyped-decorator]
 def _traced(*call: object) -> Tensor:
     # An unknown size, on which nothing can specialise: an exported program then also takes a single sequence.
     return torch.empty(FIELDS, torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64, device="cpu")
-
-
-torch.library.register_fake(_NAME, _traced)

@@ -81,11 +81,8 @@ class OpsConfig(StrictModel):
     @classmethod
     def ops(cls) -> dict[str, type[OpConfig]]:
         """The class of each section."""
-        return {
-            op: kinds[0]
-            for op, field in cls.model_fields.items()
-            if field.default is None and (kinds := get_args(field.annotation))
-        }
+        sections = {op: field for op, field in cls.model_fields.items() if field.default is None}
+        return {op: get_args(field.annotation)[0] for op, field in sections.items()}
 
     @classmethod
     def model_json_schema(cls, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -103,11 +100,8 @@ class OpsConfig(StrictModel):
     def in_the_backbone(self) -> list[str]:
         """The ops that replace steps of a model's layers: those that the file names, and those that fixed bits take."""
         needed = ("attention", "linear", "norm", "activation") if self.batch_invariant else ()
-        return [
-            op
-            for op, kind in self.ops().items()
-            if op in (*self.sections, *needed) and not issubclass(kind, HeadConfig)
-        ]
+        wanted = {*self.sections, *needed}
+        return [op for op, kind in self.ops().items() if op in wanted and not issubclass(kind, HeadConfig)]
 
     def in_a_host(self) -> list[str]:
         """The ops that a host may run."""
@@ -116,9 +110,8 @@ class OpsConfig(StrictModel):
     def for_model(self, op: str, **facts: Any) -> OpConfig:
         """The config of an op in a host, given what the model decides. Facts that the op does not have are ignored."""
         kind = self.ops()[op]
-        return kind(
-            **_unstated_sizes(op) | {name: facts[name] for name in facts.keys() & kind.model_fields} | self.settings(op)
-        )
+        known = {name: facts[name] for name in facts.keys() & kind.model_fields}
+        return kind(**_unstated_sizes(op) | known | self.settings(op))
 
     @property
     def sections(self) -> dict[str, OpConfig]:

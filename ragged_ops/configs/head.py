@@ -3,24 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ragged_ops.configs.base import FieldError, LogitsDType, OpConfig, Positive, Size, off_at
 
 __all__ = ["HeadConfig"]
 
-
-def _fits_int64(value: int) -> int:
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"must fit in 64 bits; got {value}")
-    return value
-
-
 Output = Literal["entropy", "logsumexp", "argmax", "rank", "mean_logit", "log_sum_sq_probs"]
 SampleOutput = Literal["entropy", "num_kept", "raw_logprobs", "reported_logprobs", "rank", "support"]
 Report = Literal["model", "allowed", "drawn"]
 RowChoice = Literal["last", "all", "scored"]
-Count = Annotated[int, Field(ge=0), AfterValidator(_fits_int64), off_at(0)]
+Count = Annotated[int, Field(ge=0, lt=2**63), off_at(0)]
 Factor = Annotated[Positive, off_at(1.0)]
 
 
@@ -95,7 +88,7 @@ class LogProbConfig(RankingConfig):
 
     outputs: Annotated[tuple[Output, ...], _SEVERAL] = ()
     """What to return beside the log-probs."""
-    ignore_index: Annotated[int, AfterValidator(_fits_int64)] = -100
+    ignore_index: Annotated[int, Field(ge=-(2**63), lt=2**63)] = -100
     """A token with this id gives 0, costs no work and is left out of means."""
 
     @model_validator(mode="wrap")
@@ -113,7 +106,7 @@ class SampleConfig(RankingConfig):
     """Which rows to draw from: each sequence's last, all, or those that predict a scored token."""
     temperature: Annotated[float, Field(ge=0), off_at(1.0)] = 1.0
     """Divides the logits. 0 is greedy."""
-    top_k: Annotated[int, Field(ge=-1), AfterValidator(_fits_int64), off_at(0)] = 0
+    top_k: Annotated[int, Field(ge=-1, lt=2**63), off_at(0)] = 0
     """Keep this many likeliest tokens, and any tied with the last. 0 and -1 keep all."""
     top_p: Annotated[float, Field(gt=0, le=1), off_at(1.0)] = 1.0
     """Of those, keep a token while the mass above it is below this share."""

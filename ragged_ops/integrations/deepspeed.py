@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ragged_ops.batch import RaggedBatch
 from ragged_ops.configs import UnembedConfig
-from ragged_ops.configs.file import AnyConfig, as_config
+from ragged_ops.configs.file import SETTINGS, AnyConfig, as_config
 from ragged_ops.integrations._hosts import DEEPSPEED
 from ragged_ops.layout import Integers
 from ragged_ops.models.patch import Installation, original
@@ -26,16 +26,7 @@ __all__ = ["install", "ragged_batch"]
 _ENGINE_KEY = "ragged_unembed"
 """The name that the engine's heuristics always ask for."""
 _NORMS = {NormTypeEnum.RMSNorm: "rms", NormTypeEnum.LayerNorm: "layer"}
-_OWN_FIELDS = {
-    "backend",
-    "backend_options",
-    "batch_invariant",
-    "device",
-    "eps",
-    "logit_scale",
-    "logits_dtype",
-    "softcap",
-}
+_OWN_FIELDS = {*SETTINGS, "device", "eps", "logit_scale", "softcap"}
 """The fields of `UnembedConfig` that DeepSpeed's config leaves open."""
 
 

@@ -23,12 +23,9 @@ def unknown_inputs(inputs: dict[str, Any], mask: Tensor) -> list[str]:
     """Images are not among them, nor the token types that mark them: `token_scores` asks for those that it lacks."""
     has_media = any(value is not None for name, value in inputs.items() if name.startswith(("pixel_", "mm_encoder")))
     names = [name for name in ("inputs_embeds", "token_type_ids") if inputs.get(name) is not None and not has_media]
-    positions = inputs.get("position_ids")
-    if (
-        positions is not None
-        and positions.shape == mask.shape
-        and ((positions + 1 != mask.cumsum(1)) & (mask != 0)).any()
-    ):
+    positions: Any = inputs.get("position_ids")
+    has_positions = positions is not None and positions.shape == mask.shape
+    if has_positions and ((positions + 1 != mask.cumsum(1)) & (mask != 0)).any():
         names.append("position_ids")
     return names
 

@@ -75,9 +75,8 @@ def _create(model: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -
                 raise ValueError(f"{reason}, and Transformers' own has neither options by request nor fixed bits")
             profile_of(model).say(f"{reason}, so Transformers' own runs.")
             return own(**kwargs)
-        settings = (
-            replace(settings, auto_switch_to_flash=False) if MARK in vars(model) else settings
-        )  # ours needs a mask
+        if MARK in vars(model):  # our attention needs a mask
+            settings = replace(settings, auto_switch_to_flash=False)
         manager = own(**kwargs | {"generation_config": rest, "continuous_batching_config": replace(settings, **EAGER)})
         _Sampler(manager, asked)
     return manager
@@ -132,9 +131,8 @@ class _Sampler:
         seed = options.pop("seed") if "seed" in options else int(torch.randint(2**62, (), generator=self._seeds))
         name = self._add(**own, **options, seed=seed % 2**64)
         for place in range(1, self._copies if name else 1):
-            self._add(
-                **own | {"request_id": f"{name}__child#{place - 1}"}, **options, seed=(seed + COPY_STEP * place) % 2**64
-            )
+            child = own | {"request_id": f"{name}__child#{place - 1}"}
+            self._add(**child, **options, seed=(seed + COPY_STEP * place) % 2**64)
         return name
 
     def add_requests(self, inputs: list[list[int]], *args: Any, **kwargs: Any) -> list[str]:

@@ -150,16 +150,8 @@ def generate(
     if not is_decoder:
         return (EncoderDecoderDraws if outputs else type(result))(**fields)
     result, support = DecoderOnlyDraws(**fields), drawn["support"] if kept else None
-    record: Any = (
-        result.sequences,
-        mask,
-        drawn["lengths"],
-        support,
-        list(logits_processor),
-        sampler.vocab_size,
-        is_greedy,
-    )
-    vars(result)["_record"] = Record(*record, unknown=unknown_to_a_replay)  # type: ignore[misc]
+    sampling = list(logits_processor), sampler.vocab_size, is_greedy
+    vars(result)["_record"] = Record(result.sequences, mask, drawn["lengths"], support, *sampling, unknown_to_a_replay)
     return result
 
 

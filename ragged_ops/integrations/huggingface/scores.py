@@ -80,10 +80,8 @@ def _score(result: Result, token_ids: Tensor, batch: RaggedBatch, options: dict[
         spread = logits.rows(lambda x: x.new_zeros(len(token_ids), x.shape[1]).index_copy(0, places, x[order]))
         return _apply_head(spread, token_ids, options, batch)
     targets = token_ids.to(order.device)[batch.scored_tokens.to(order.device)]
-    if not all(
-        name in ("outputs", "backend_options") or isinstance(value, str | int | float | None)
-        for name, value in options.items()
-    ):
+    values = (value for name, value in options.items() if name not in ("outputs", "backend_options"))
+    if not all(isinstance(each, str | int | float | None) for each in values):
         return _apply_head(logits.rows(lambda x: x[order]), targets, options)
     # No option tells sequences apart, so a row that predicts one target for several of them is scored once.
     pairs, copies = torch.unique(order * logits.vocab_size + targets, return_inverse=True)

@@ -70,12 +70,8 @@ class Replacements:
 
     def _grouped(self, a: Tensor, b: Tensor, offs: Tensor | None = None, **others: Any) -> Any:
         """A mixture's experts, each on its own run of the rows."""
-        if (
-            offs is None
-            or (a.ndim, b.ndim) != (2, 3)
-            or any(x is not None for x in others.values())
-            or not _is_plain(a, b)
-        ):
+        has_others = any(each is not None for each in others.values())
+        if offs is None or (a.ndim, b.ndim) != (2, 3) or has_others or not _is_plain(a, b):
             return DECLINED
         *runs, rest = a.split([stop - start for start, stop in pairwise([0, *offs.tolist(), len(a)])])
         linear = self._module("linear", a).forward

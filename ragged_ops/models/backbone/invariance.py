@@ -46,11 +46,9 @@ def _outputs(model: nn.Module, decoder: Decoder, **inputs: Any) -> tuple[Outputs
     def keep(name: str, module: nn.Module, arguments: Any, result: Any) -> None:
         values = next((each for each in tree_leaves(result) if isinstance(each, Tensor)), None)
         # Inside an expert the rows are in another order. Its own output shows what went wrong there.
-        if (
-            values is not None
-            and ".experts." not in name
-            and (values.shape[:2] == (rows, tokens) or values.shape[:1] == (rows * tokens,))
-        ):
+        if values is None or ".experts." in name:
+            return
+        if values.shape[:2] == (rows, tokens) or values.shape[:1] == (rows * tokens,):
             outputs[name] = values.reshape(rows, tokens, -1)[-1].clone()
 
     with ExitStack() as hooks:
