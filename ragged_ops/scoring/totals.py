@@ -1,6 +1,7 @@
 """Totals over scored records, for `score` and `show`. Nothing here loads torch."""
 
 import hashlib
+import heapq
 import json
 import math
 from collections import Counter, defaultdict
@@ -9,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ragged_ops.scoring.encoding.texts import printable
-from ragged_ops.scoring.records import Record, finite, scores_of, strict_json
+from ragged_ops.scoring.records import Record, scores_of, strict_json
 from ragged_ops.scoring.verdicts import Verdict, judge, value_at
 
 MAX_GROUPS = 1000
 MAX_FLAGS = 64
 MAX_NAME = 100
-ERRORS_KEPT = 5
+ERRORS_KEPT = MOVED_KEPT = 5
 ALWAYS_COUNTED = ("failed", "tied", "truncated", "retokenized")
 
 
@@ -83,6 +84,8 @@ class Totals(Tally):
         self.answer, self.group_by = answer, group_by
         self.errors: list[str] = []
         """The first few, safe to print."""
+        self.moved: list[tuple[float, str]] = []
+        """The completions with the greatest mean KL."""
         self.others = Tally()
         """The records whose value of `group_by` came after `MAX_GROUPS` others."""
         self._groups: defaultdict[str, Tally] = defaultdict(Tally)
@@ -98,7 +101,7 @@ class Totals(Tally):
         """Some answer is one past its last choice and none is 0, so the others cannot be trusted as indices."""
         return self._index_bases == {1}
 
-    def add(self, record: Mapping[str, Any]) -> Verdict:
+    def add(self, record: Mapping[str, Any], place: str | None = None) -> Verdict:
         verdict = judge(record, self.answer)
         self.count(verdict)
         self._withheld |= verdict.lacks
@@ -108,6 +111,9 @@ class Totals(Tally):
             (self._groups[key] if key in self._groups or len(self._groups) < MAX_GROUPS else self.others).count(verdict)
         if None in scores_of(record) and len(self.errors) < ERRORS_KEPT:
             self.errors.append(printable(str(record.get("error") or "there are no scores")))
+        for kl, label in verdict.moved:
+            latest = kl, ", ".join(filter(None, (place or f"record {self.records:,}", label)))
+            self.moved = heapq.nlargest(MOVED_KEPT, [*self.moved, latest], key=lambda moved: moved[0])
         return verdict
 
     def groups(self) -> list[tuple[Any, Tally]]:
@@ -123,13 +129,15 @@ class Totals(Tally):
     def figures(self) -> Record:
         """In plain JSON values. A mean that is infinite is None."""
         figures = self._figures(self)
+        if self.moved:
+            figures["moved_most"] = [{"place": place, "mean_kl": kl} for kl, place in self.moved]
         if self.answer:
             figures["answers_count_from_one"] = self.counts_from_one
         if self.group_by:
             figures["group_by"] = self.group_by
             figures["groups"] = [{"value": value} | self._figures(tally) for value, tally in self.groups()]
             figures["other_groups"] = self._figures(self.others) if self.others.records else None
-        return dict(finite(figures))
+        return dict(json.loads(strict_json(figures)))
 
     def _figures(self, tally: Tally) -> Record:
         counts = {"records": tally.records, "completions": tally.completions, "tokens": tally.tokens}

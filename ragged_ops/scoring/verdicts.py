@@ -26,6 +26,8 @@ class Verdict:
     """The means for which it has tokens, but no values."""
     margin: float | None = None
     """By how much the right completion leads the best other."""
+    moved: list[tuple[float, str]] = field(default_factory=list)
+    """Each completion's mean KL and label."""
     index_bases: set[int] = field(default_factory=set)
     """0 or 1, if its answer is an index only when counted from there."""
 
@@ -69,7 +71,7 @@ def judge(record: Mapping[str, Any], answer: str | None) -> Verdict:
     flags = dict.fromkeys(name for each in scored for name, value in each.items() if value is True)
     verdict = Verdict(len(scored), sum(each["num_tokens"] for each in scored), list(flags))
     if verdict.tokens:
-        _add_sums(verdict, [each for each in scored if each["num_tokens"]])
+        _add_sums(verdict, [(label, each) for label, each in zip(labels, scores, strict=True) if each])
     if None in scores:
         verdict.flags.append("failed")
     elif answer:
@@ -88,19 +90,22 @@ def _logprob(scores: Record, name: str = "logprob") -> float:
     return -math.inf if scores[name] is None else float(scores[name])
 
 
-def _add_sums(verdict: Verdict, scored: Sequence[Record]) -> None:
-    logprob = sum(map(_logprob, scored))
+def _add_sums(verdict: Verdict, labelled: Sequence[tuple[str, Record]]) -> None:
+    scored = {label: each for label, each in labelled if each["num_tokens"]}
+    logprob = sum(map(_logprob, scored.values()))
     verdict.sums["mean_logprob"] = logprob, verdict.tokens
     for name, key in {"mean_entropy": "token_entropies", "mean_kl": "token_kl"}.items():
-        if all(each.get(key) for each in scored):
-            total = sum(math.inf if None in each[key] else sum(each[key]) for each in scored)
-            verdict.sums[name] = total, verdict.tokens
-        else:
+        if not all(each.get(key) for each in scored.values()):
             verdict.lacks.add(name)
-    if any(each.get("num_bytes") is None for each in scored):
+            continue
+        sums = {label: math.inf if None in each[key] else sum(each[key]) for label, each in scored.items()}
+        verdict.sums[name] = sum(sums.values()), verdict.tokens
+        if name == "mean_kl":
+            verdict.moved = [(kl / scored[label]["num_tokens"], label) for label, kl in sums.items()]
+    if any(each.get("num_bytes") is None for each in scored.values()):
         verdict.lacks |= {"bits_per_byte", "answer_accuracy_per_byte"}
     else:
-        verdict.sums["bits_per_byte"] = -logprob / math.log(2), sum(each["num_bytes"] for each in scored)
+        verdict.sums["bits_per_byte"] = -logprob / math.log(2), sum(each["num_bytes"] for each in scored.values())
 
 
 def _lead(scores: Sequence[Record], values: Sequence[float], right: int) -> float:

@@ -135,7 +135,7 @@ def test_a_stride_gives_each_token_its_context_and_bits_are_counted_by_the_byte(
 
 def test_an_adapter_alone_takes_its_bases_tokenizer_and_is_compared_with_it(score, models):
     result, named = (score("in.jsonl", "--reference", each, model="adapter") for each in ("base", models / "base"))
-    assert "mean KL " in result.stderr
+    assert "moved most, by mean KL: record " in result.stderr
     for ours, other, base in zip(*map(scores_in, (result, named, score("in.jsonl"))), strict=True):
         assert ours["reference_logprob"] == pytest.approx(base["logprob"], abs=1e-4)
         assert ours["mean_kl"] == pytest.approx(other["mean_kl"], abs=1e-5) != pytest.approx(0, abs=1e-3)

@@ -158,6 +158,7 @@ def test_a_pair_is_named_judged_and_coloured_by_kl(show):
     assert "line 1, chosen" in printed
     assert [line.split("  ")[0] for line in printed.splitlines() if "[boundary_merged]" in line] == ["line 1, rejected"]
     assert "accuracy 100.0%  mean margin of log-ratios 1.500" in printed
+    assert "moved most, by mean KL: line 1, chosen (0.2); line 1, rejected (0.004)" in printed
     show([pair], "--by", "kl", "--html", "page.html")
     page = Path("page.html").read_text()
     assert all(part in page for part in ('id="kl" checked', 'class="l4 e2 k3"', 'class="flag">boundary_merged<'))

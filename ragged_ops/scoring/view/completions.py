@@ -205,7 +205,7 @@ class Reader:
                 same[0].place = entry.place
             else:
                 completions.append(completion)
-        verdict = self.totals.add({**entry.record, **(entry.decoded or {}), "scores": checked})
+        verdict = self.totals.add({**entry.record, **(entry.decoded or {}), "scores": checked}, entry.place)
         for first in completions[:1]:
             first.margin = verdict.margin
             first.flags += [flag for flag in verdict.flags if flag in VERDICTS]

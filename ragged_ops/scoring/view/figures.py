@@ -65,4 +65,7 @@ def notes(totals: Totals) -> list[str]:
     lines = [f"{flag}: {note}" for flag, note in NOTES.items() if totals.flags[flag]]
     if totals.counts_from_one:
         lines.append("no answer accuracy: the answers seem to count from 1. Give letters, texts or indices from 0")
+    if totals.moved:
+        places = "; ".join(f"{shown(place)} ({kl:.3g})" for kl, place in totals.moved)
+        lines.append(f"moved most, by mean KL: {places}")
     return lines
