@@ -232,10 +232,6 @@ class RaggedBatch:
         return self._host_field(0)
 
     @property
-    def host_prompt_lens(self) -> tuple[int, ...]:
-        return self._host_field(1)
-
-    @property
     def host_offsets(self) -> tuple[int, ...]:
         return self._host_field(2)
 

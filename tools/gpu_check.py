@@ -23,7 +23,7 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 WHEELS = ROOT / "build/gpu-wheels" / PYTHON
 NEEDED = ("pydantic", "yaml", "rich", "typer", "hypothesis", "matplotlib")
 """What the wheels bring, besides the peers."""
-TESTS = ("tests/backends/triton/test_device.py", "tests/modules/test_attention.py")
+TESTS = ("tests/backends/triton/test_device.py", "tests/modules/test_attention.py", "tests/models/test_same_bits.py")
 SECONDS = 570
 """The longest that a part runs. Triton keeps what it has compiled, so a second try gets further."""
 

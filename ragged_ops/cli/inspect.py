@@ -126,7 +126,7 @@ def explain(
     if as_json:
         print_json([asdict(each) | {"device_available": each.op not in absent} for each in selections])
     else:
-        verdicts = {op: f"would be the best fit, but this machine has no {device}" for op, device in absent.items()}
+        verdicts = {op: f"fits, but this machine has no {device}" for op, device in absent.items()}
         rows = (
             [selection.op, candidate.backend, "; ".join(candidate.reasons) or verdicts.get(selection.op, "selected")]
             for selection in selections

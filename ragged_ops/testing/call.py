@@ -71,7 +71,7 @@ class Call:
                 ids, batch = self.arguments["history"]
                 for step, token in enumerate(ids.split(batch.host_lengths)[row].tolist()):
                     seen[place, token] = 1
-                    written[place, token] += step >= batch.host_prompt_lens[row]
+                    written[place, token] += step >= int(batch.prompt_lens[row])
         z = z + added
         if "history" not in self.arguments:
             return z

@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from ragged_ops.checks import require
+from ragged_ops.checks import require, require_of_rows
 from ragged_ops.vocab.edits import Edits, pack_bitmask
 from ragged_ops.vocab.logits import ALL, Logits, state_dtype
 from ragged_ops.vocab.projection import Matmuls, values_at
@@ -66,10 +66,8 @@ class Support:
         ids, lengths = self.ids, self.offsets.diff()
         index = torch.arange(rows, device=ids.device) if self.index is None else self.index
         filled = lengths[index] > 0
+        require_of_rows(filled if live is None else filled | ~live, "a support must not be empty", lengths[index])
         slots = torch.arange(rows, device=ids.device)
-        require(
-            filled if live is None else filled | ~live, "a row's support must not be empty (the row follows)", slots
-        )
         owners = torch.full_like(lengths, rows).index_put((index,), slots if live is None else slots.where(live, rows))
         owners = owners.repeat_interleave(lengths, output_size=len(ids))
         unused = owners == rows

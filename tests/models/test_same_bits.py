@@ -4,7 +4,6 @@ from copy import deepcopy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch.testing import assert_close
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
@@ -46,8 +45,11 @@ def generate(model, prompts, seeds, **settings):
 
 def build(family, dtype, lora=False):
     model = tiny_model(family, intermediate_size=40, **FAMILIES[family]).to(dtype)
-    adapter = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
-    return get_peft_model(model, adapter).eval() if lora else model
+    if not lora:
+        return model
+    from peft import LoraConfig, get_peft_model  # the check on a GPU runs without it
+
+    return get_peft_model(model, LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)).eval()
 
 
 @pytest.mark.parametrize(("dtype", "lora"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
