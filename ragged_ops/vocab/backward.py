@@ -15,7 +15,7 @@ from ragged_ops.vocab.shard import all_reduce
 
 def backward(driver: Driver, data: Tensor, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
     """The gradients of those of the job's `inputs` that are `wanted`, given the finished state and its gradient."""
-    job = driver.job
+    job, kernels = driver.job, driver.kernels
     crowded = job.support is not None and job.support.is_crowded(driver.backend, job.sides[0], job.vocab_size)
     driver.check(with_support=not crowded)
     state, rows = job.reduction.with_data(data), None
@@ -25,7 +25,7 @@ def backward(driver: Driver, data: Tensor, upstream: Tensor, wanted: Sequence[bo
         upstream = upstream if rows is None else upstream[rows]
     if crowded:
         sides = driver.masked(torch.arange(job.rows, device=job.device) if rows is None else rows, sides)
-    kernels = kernels_for(driver.backend, state, sides)
+        kernels = kernels_for(driver.backend, state, sides)
 
     buffers = GradientBuffers(driver, wanted, rows)
     if driver.keys is None and all(side.adapter is None for side in sides):

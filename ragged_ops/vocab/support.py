@@ -65,8 +65,8 @@ class Support:
         self._check_offsets()
         ids, lengths = self.ids, self.offsets.diff()
         index = torch.arange(rows, device=ids.device) if self.index is None else self.index
-        filled = lengths[index] > 0
-        require_of_rows(filled if live is None else filled | ~live, "a support must not be empty", lengths[index])
+        in_use = lengths[index]
+        require_of_rows(in_use > 0 if live is None else (in_use > 0) | ~live, "a support must not be empty", in_use)
         slots = torch.arange(rows, device=ids.device)
         owners = torch.full_like(lengths, rows).index_put((index,), slots if live is None else slots.where(live, rows))
         owners = owners.repeat_interleave(lengths, output_size=len(ids))

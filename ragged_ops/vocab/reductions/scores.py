@@ -123,9 +123,9 @@ class Scores(Reduction):
     def empty_results(self, logits: Logits) -> dict[str, Tensor]:
         """For a kernel that writes them itself."""
         lists = {"top_ids": [self.top_k], "top_logprobs": [self.top_k], "score_logprobs": [self.picks - 1]}
-        empty, dtypes = partial(torch.empty, device=logits.x.table.device), dict.fromkeys(REAL_OUTPUTS, logits.dtype)
+        empty = partial(torch.empty, logits.x.count, device=logits.x.table.device)
         return {
-            name: empty(logits.x.count, *lists.get(name, ()), dtype=dtypes.get(name, torch.int64))
+            name: empty(*lists.get(name, ()), dtype=logits.dtype if name in REAL_OUTPUTS else torch.int64)
             for name in self.outputs
         }
 
